@@ -1,0 +1,1 @@
+"""The back ends: NumPy on the host, CuTeDSL on the GPU."""

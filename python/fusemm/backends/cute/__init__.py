@@ -1,0 +1,1 @@
+"""CuTeDSL kernels, and the lowering of programs to launches of them."""

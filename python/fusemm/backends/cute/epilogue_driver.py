@@ -1,0 +1,235 @@
+"""Runs a formula over a tile. It is handed a way to fetch the accumulator, and knows no mainloop.
+
+Each warp works alone, patch by patch, in shared memory of its own. Its loads start before the mainloop and stay a few
+patches ahead.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from cutlass import Float32, Int32, Int64
+
+from ...epilogue.formula import RUN, Part, Sink
+from ...formats.dtypes import BITS
+from ...formats.layouts import COLUMNS, ROWS
+from . import fragments
+from . import instructions as isa
+from .dsl import Scalar, as_bits, branches, least, ptx, quotient, when
+from .fragments import COLUMN_STEPS, ROW_STEPS, Fragment, lane_column, lane_row
+from .plan import STRIP, EpiloguePlan, Staging
+from .scheduler import Tile
+from .tensor_io import Patch, TensorIO
+from .tma import Box, TensorMap
+
+Fetch = Callable[[int, int, int], Fragment]  # (atom, run, side) of the accumulator.
+
+
+def _store_box(bits: int) -> Box:
+    return Box("store", bits, RUN, STRIP)
+
+
+def store_maps(plan: EpiloguePlan, args: Mapping[str, Any]) -> dict[str, TensorMap]:
+    """Descriptors for the outputs that TMA can store. The driver uses whichever it finds among its arguments."""
+    maps = {}
+    for name in dict(plan.staged_stores):
+        access = plan.access[name]
+        if BITS[access.dtype] >= 8 and not access.indirect:
+            extents = (args[f"{name}.width"], args["rows"], args[f"{name}.groups"])
+            strides = (args[f"{name}.down"], args[f"{name}.between"] + 16 * Int64(args[f"{name}.groups"] == 1))
+            maps[f"{name}.map"] = _store_box(BITS[access.dtype]).map(args[f"{name}.address"], extents, strides)
+    return maps
+
+
+class _PatchOperations(fragments.Arithmetic):
+    """The instructions of a formula that depend on where the patch is."""
+
+    def __init__(self, driver: "EpilogueDriver", tensors: Mapping[str, TensorIO], patch: Patch,
+                 loaded: Mapping[tuple[str, Part], Fragment], accumulator: Callable[[int], Fragment]) -> None:
+        super().__init__(driver.exchange, driver.warp)
+        self._args, self._tensors, self._patch, self._loaded = driver.args, tensors, patch, loaded
+        self.accumulator = accumulator
+
+    def scalar(self, name: str) -> Fragment:
+        return fragments.uniform(self._args[f"scalar.{name}"])
+
+    def load(self, detail: tuple[str, Part]) -> Fragment:
+        if detail in self._loaded:
+            return self._loaded[detail]
+        return self._tensors[detail[0]].load_elements(detail[1], self._patch)
+
+    def live(self, part: Part) -> Fragment:
+        patch, columns = self._patch, Int32(self._args["columns"])
+        first = part.column(patch.column, columns) + lane_column()
+        limit = part.limit(columns if part.pairing == "single" else 2 * columns)
+        rows = fragments.build((2, 1), lambda r, c: patch.row + lane_row() + ROW_STEPS[r] < patch.tile.row_end)
+        return self.both(rows, fragments.build((1, 8), lambda r, c: first + COLUMN_STEPS[c] < limit))
+
+    def row_in_group(self) -> Fragment:
+        first = self._patch.row - self._patch.tile.group_start + lane_row()
+        return fragments.build((2, 1), lambda r, c: Float32(first + ROW_STEPS[r]))
+
+    def column_phase(self, period: int) -> Fragment:
+        run = self._patch.column >> 5
+        return fragments.uniform(Float32(run - quotient(run, period) * period))
+
+
+class EpilogueDriver:
+    def __init__(self, plan: EpiloguePlan, staging: Staging, args: Mapping[str, Any], shared: Scalar, warp: Scalar,
+                 warps: int, tile_columns: int) -> None:
+        self.plan, self.staging, self.args, self.warp, self.tile_columns = plan, staging, args, warp, tile_columns
+        self.store_slots = shared + warp * staging.warp_bytes(plan)
+        self.load_slots = self.store_slots + staging.stores * plan.slot_bytes
+        self.exchange = shared + warps * staging.warp_bytes(plan)
+        self.uses_tma = any(f"{name}.map" in args for name, _ in plan.staged_stores)
+
+    def begin(self, tile: Tile, atom_rows: Sequence[Scalar], strip_row: Scalar) -> Callable[[Fetch], None]:
+        """Starts the tile's loads. The warp's strips lie `strip_row` into each atom. Returns the rest of the work."""
+        return _TileEpilogue(self, tile, atom_rows, strip_row).finish
+
+    def close(self) -> None:
+        if self.uses_tma:
+            ptx("cp.async.bulk.wait_group 0;")
+
+
+class _TileEpilogue:
+    def __init__(self, driver: EpilogueDriver, tile: Tile, atom_rows: Sequence[Scalar], strip_row: Scalar) -> None:
+        self.driver, self.plan, self.tile, self.atom_rows = driver, driver.plan, tile, atom_rows
+        self.tensors = {name: TensorIO(name, access, driver.args, tile) for name, access in self.plan.tensors}
+        self.runs = driver.tile_columns // RUN
+        self.patches = [
+            Patch(tile, tile.row + row + strip_row, tile.column + run * RUN)
+            for row in atom_rows for run in range(self.runs)
+        ]
+        self.batches = 0
+        early = [(name, part) for name, part in self.plan.formula.details("load") if not self.plan.access[name].by_column]
+        self.per_row = [
+            {(name, part): self.tensors[name].load_elements(part, patch) for name, part in early}
+            for patch in self.patches[:: self.runs]
+        ]
+        for number in range(driver.staging.loads):
+            self._request(number)
+
+    def finish(self, fetch: Fetch) -> None:
+        for atom, row in enumerate(self.atom_rows):
+            with when(self.tile.row + row < self.tile.row_end):
+                self._run_strip(atom, fetch)
+        if self.plan.staged_loads:
+            isa.await_copies(0)  # Requests for skipped strips must land before the next tile reuses their slots.
+
+    def _run_strip(self, atom: int, fetch: Fetch) -> None:
+        totals: dict[Sink, list[Fragment]] = {}
+        for run in range(self.runs):
+            number = atom * self.runs + run
+            patch, loaded = self.patches[number], self.per_row[atom] | self._receive(number)
+            accumulator: Any = lambda side, run=run: fetch(atom, run, side)  # noqa: E731
+            staged = []
+            for sink, values in self.plan.formula.evaluate(
+                _PatchOperations(self.driver, self.tensors, patch, loaded, accumulator)
+            ):
+                tensor = self.tensors[sink.tensor]
+                if sink.kind == "column_sum":
+                    self._store_column_sums(tensor, sink.part, patch, values)
+                elif sink.kind != "store":
+                    totals[sink] = self._fold_rows(sink, fragments.full(values), totals.get(sink))
+                elif tensor.access.staged:
+                    staged.append((sink, values))
+                else:
+                    tensor.store_elements(sink.part, patch, values)
+            self._store_staged(patch, staged)
+        for sink, rows in totals.items():
+            self._store_total(sink, self.patches[atom * self.runs], rows)
+
+    def _load_panels(self, number: int) -> list[tuple[str, Part, Scalar]]:
+        panel, panels = self.driver.load_slots + number % self.driver.staging.loads * self.plan.load_bytes, []
+        for name, part in self.plan.staged_loads:
+            panels.append((name, part, panel))
+            panel = panel + self.plan.access[name].panel_bytes
+        return panels
+
+    def _request(self, number: int) -> None:
+        if self.plan.staged_loads:
+            if number < len(self.patches):
+                for name, part, panel in self._load_panels(number):
+                    self.tensors[name].request_panel(part, self.patches[number], panel)
+            isa.commit_copies()
+
+    def _receive(self, number: int) -> dict[tuple[str, Part], Fragment]:
+        if not self.plan.staged_loads:
+            return {}
+        isa.await_copies(self.driver.staging.loads - 1)
+        isa.sync_warp()
+        loaded = {(name, part): self.tensors[name].read_panel(panel) for name, part, panel in self._load_panels(number)}
+        isa.sync_warp()
+        self._request(number + self.driver.staging.loads)
+        return loaded
+
+    def _store_staged(self, patch: Patch, results: list[tuple[Sink, Fragment]]) -> None:
+        batch: list[tuple[Sink, Fragment, int]] = []
+        used = 0
+        for sink, values in results:
+            size = self.plan.access[sink.tensor].panel_bytes
+            if used + size > self.plan.slot_bytes:
+                self._store_batch(patch, batch)
+                batch, used = [], 0
+            batch.append((sink, values, used))
+            used += size
+        if batch:
+            self._store_batch(patch, batch)
+
+    def _store_batch(self, patch: Patch, batch: list[tuple[Sink, Fragment, int]]) -> None:
+        driver, slots = self.driver, self.driver.staging.stores
+        slot = driver.store_slots + self.batches % slots * self.plan.slot_bytes
+        if driver.uses_tma:
+            # Slots restart with each tile, so its first batch waits for all that the last one left.
+            ptx(f"cp.async.bulk.wait_group.read {slots - 1 if self.batches else 0};")
+        self.batches += 1
+        isa.sync_warp()
+        for sink, values, offset in batch:
+            self.tensors[sink.tensor].write_panel(slot + offset, values)
+        if driver.uses_tma:
+            ptx("fence.proxy.async.shared::cta;")
+        isa.sync_warp()
+        # TMA clips at a tensor's edge only, so a patch that crosses a group's or a half's edge is stored by hand.
+        whole = (patch.row + STRIP <= self.tile.row_end) & (patch.column + RUN <= Int32(driver.args["columns"]))
+        for by_tma in branches(whole) if driver.uses_tma else [False]:
+            for sink, _, offset in batch:
+                if by_tma and f"{sink.tensor}.map" in driver.args:
+                    self._store_by_tma(sink, patch, slot + offset)
+                else:
+                    self.tensors[sink.tensor].flush_panel(sink.part, patch, slot + offset)
+        if driver.uses_tma:
+            ptx("cp.async.bulk.commit_group;")
+
+    def _store_by_tma(self, sink: Sink, patch: Patch, panel: Scalar) -> None:
+        args, tensor = self.driver.args, self.tensors[sink.tensor]
+        group = least(self.tile.group, Int32(args[f"{sink.tensor}.groups"]) - 1)
+        with when(isa.elected()):
+            corner = (tensor.first_column(sink.part, patch), patch.row, group)
+            _store_box(tensor.bits).copy(args[f"{sink.tensor}.map"], corner, panel)
+
+    @staticmethod
+    def _fold_rows(sink: Sink, values: Fragment, before: list[Scalar] | None) -> list[Scalar]:
+        combine = fragments.larger if sink.kind == "max" else operator.add
+        rows = [fragments.fold(row, combine) for row in values]
+        return rows if before is None else list(map(combine, before, rows))
+
+    def _store_total(self, sink: Sink, patch: Patch, rows: list[Scalar]) -> None:
+        tensor = self.tensors[sink.tensor]
+        if sink.kind == "max":
+            isa.raise_maximum(tensor.address(0, sink.part.side), fragments.larger(*rows))
+            return
+        # One partial per column of tiles; `small_kernels.SumRows` adds them in order.
+        slot = quotient(patch.column, self.driver.tile_columns)
+        for step, value in zip(ROW_STEPS, rows, strict=True):
+            row, total = patch.row + lane_row() + step, fragments.across_lanes(value, operator.add, COLUMNS)
+            isa.store(tensor.address(row, slot), as_bits(total), live=(row < self.tile.row_end) & (lane_column() == 0))
+
+    def _store_column_sums(self, tensor: TensorIO, part: Part, patch: Patch, values: Fragment) -> None:
+        """One row of partials per strip, for `small_kernels.SumColumns`. Each group's start one further on."""
+        values, slot = fragments.full(values), (patch.row >> 4) + self.tile.group
+        writes = (patch.row < self.tile.row_end) & (lane_row() == 0)
+        for c, step in enumerate(COLUMN_STEPS):
+            total = fragments.across_lanes(values[0, c] + values[1, c], operator.add, ROWS)
+            column = tensor.first_column(part, patch) + lane_column() + step
+            isa.store(tensor.address(slot, column), as_bits(total), live=writes & (column < part.limit(tensor.width)))

@@ -1,0 +1,131 @@
+"""PTX instructions that every GPU generation shares. Global addresses are Int64, shared ones Int32."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute
+
+from .dsl import Scalar, as_bits, as_float, ptx, registers, select
+
+WARP = 32
+_ACCESS = {8: "u8", 16: "u16", 32: "b32"}
+
+
+def thread_index() -> Scalar:
+    return cute.arch.thread_idx()[0]
+
+
+def lane_index() -> Scalar:
+    return thread_index() & (WARP - 1)
+
+
+def warp_index() -> Scalar:
+    """Through a shuffle, which tells the compiler that the whole warp agrees."""
+    return shuffle(thread_index() >> 5, 0)
+
+
+def shuffle(value: Scalar, lane: Scalar, mode: str = "idx") -> Scalar:
+    """`value` from another lane: `lane` itself (idx), that many below (up), or at that xor distance (bfly)."""
+    if isinstance(value, Float32):
+        return as_float(shuffle(as_bits(value), lane, mode))
+    return ptx(f"shfl.sync.{mode}.b32 $0, $1, $2, {0 if mode == 'up' else 31}, -1;", value, lane, out=Int32)
+
+
+def scan(value: Scalar, combine: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
+    """Each lane's value combined with those of all lower lanes."""
+    for distance in (1, 2, 4, 8, 16):
+        value = select(lane_index() >= distance, combine(value, shuffle(value, distance, "up")), value)
+    return value
+
+
+def count_lanes(condition: Scalar) -> Scalar:
+    text = "{ .reg .pred p; setp.ne.s32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; popc.b32 $0, $0; }"
+    return ptx(text, condition, out=Int32)
+
+
+def elected() -> Scalar:
+    """True in one lane, the same one each time."""
+    return ptx("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", out=Int32) != 0
+
+
+def sync_warp() -> None:
+    ptx("bar.warp.sync -1;")
+
+
+def sync_threads(barrier: Scalar, threads: int) -> None:
+    ptx(f"bar.sync $0, {threads};", barrier)
+
+
+def arrive_threads(barrier: Scalar, threads: int) -> None:
+    ptx(f"bar.arrive $0, {threads};", barrier)
+
+
+def _guarded(instruction: str, condition_operand: int) -> str:
+    return f"{{ .reg .pred p; setp.ne.s32 p, ${condition_operand}, 0; @p {instruction} }}"
+
+
+def load(address: Scalar, bits: int = 32, live: Scalar = True) -> Scalar:
+    """Zero-extended bits from global memory; 0 without a read unless `live`."""
+    if bits == 64:
+        return ptx("ld.global.b64 $0, [$1];", address, out=Int64)
+    return ptx(_guarded(f"ld.global.{_ACCESS[bits]} $0, [$1];", 2), address, live, update=[Int32(0)])[0]
+
+
+def store(address: Scalar, value: Scalar, bits: int = 32, live: Scalar = True) -> None:
+    ptx(_guarded(f"st.global.{_ACCESS[bits]} [$0], $1;", 2), address, value, live)
+
+
+def load_vector(address: Scalar, live: Scalar = True) -> list[Scalar]:
+    return ptx(_guarded(f"ld.global.v4.b32 {registers(0, 4)}, [$4];", 5), address, live, update=[Int32(0)] * 4)
+
+
+def store_vector(address: Scalar, words: Sequence[Scalar], live: Scalar = True) -> None:
+    ptx(_guarded(f"st.global.v4.b32 [$0], {registers(1, 4)};", 5), address, *words, live)
+
+
+def raise_maximum(address: Scalar, magnitude: Scalar) -> None:
+    """Folds a warp's float32 magnitudes into memory. As signed integers they order above every negative float."""
+    largest = ptx("redux.sync.max.s32 $0, $1, -1;", as_bits(magnitude), out=Int32)
+    ptx(_guarded("red.global.max.s32 [$0], $1;", 2), address, largest, lane_index() == 0)
+
+
+def load_shared(address: Scalar, bits: int = 32, count: int = 1) -> list[Scalar]:
+    vector = f".v{count}" if count > 1 else ""
+    return ptx(f"ld.shared{vector}.{_ACCESS[bits]} {registers(0, count)}, [${count}];", address, out=(Int32,) * count)
+
+
+def store_shared(address: Scalar, values: Sequence[Scalar], bits: int = 32) -> None:
+    vector = f".v{len(values)}" if len(values) > 1 else ""
+    ptx(f"st.shared{vector}.{_ACCESS[bits]} [$0], {registers(1, len(values))};", address, *values)
+
+
+def load_matrices(address: Scalar) -> list[Scalar]:
+    return ptx(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers(0, 4)}, [$4];", address, out=(Int32,) * 4)
+
+
+def store_matrices(address: Scalar, words: Sequence[Scalar]) -> None:
+    ptx(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {registers(1, 4)};", address, *words)
+
+
+def copy_async(shared: Scalar, source: Scalar, live: Scalar = True) -> None:
+    """Starts a 16-byte copy to shared memory; of zeros, without a read, unless `live`."""
+    ptx("cp.async.cg.shared.global [$0], [$1], 16, $2;", shared, source, Int32(live) * 16)
+
+
+def commit_copies() -> None:
+    ptx("cp.async.commit_group;")
+
+
+def await_copies(pending: int) -> None:
+    ptx(f"cp.async.wait_group {pending};")
+
+
+def swizzled(offset: Any, row_bytes: int) -> Any:
+    """The hardware's shared-memory swizzle for rows of 16 to 128 bytes."""
+    return offset ^ ((offset >> 3) & (row_bytes - 16))
+
+
+def await_earlier_kernels() -> None:
+    """Our launches overlap the end of the previous kernel, so this precedes every access to global memory."""
+    ptx("griddepcontrol.wait;")
+    ptx("griddepcontrol.launch_dependents;")

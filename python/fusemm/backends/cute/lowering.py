@@ -1,0 +1,189 @@
+"""Turns a program's steps into kernel launches, splitting each into what is compiled and what is passed."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ...engine.program import Fill, Operand, Problem, Step, Tiles, View
+from ...epilogue.formula import Formula, Part, Sink
+from ...epilogue.values import leaf
+from ...formats.dtypes import BF16, BITS, F32, FP4, HALF, byte_size
+from ...formats.layouts import COLUMNS, ROWS, STRIDED, GroupTransposed, ceil_div, round_up
+from . import config
+from .hopper import HopperGemm
+from .kernel import Kernel
+from .plan import STRIP, Access, Config, EpiloguePlan, GemmPlan, Source
+from .small_kernels import THREADS, Elementwise, FillWords, SumColumns, SumRows
+
+
+class Target(NamedTuple):
+    """What lowering and compiling need to know of a GPU."""
+
+    arch: str
+    sm_count: int
+
+
+@dataclass
+class Launch:
+    kernel: Kernel
+    buffers: dict[str, str]  # Argument name to buffer name.
+    writes: set[str]  # Of those buffers, the ones that change, or whose addresses lead to memory that does.
+    sizes: dict[str, int]
+    scalars: Mapping[str, float | None] = field(default_factory=dict)
+
+    @property
+    def signature(self) -> tuple[Kernel, tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
+        """All that the compiled code depends on, besides the architecture."""
+        return self.kernel, tuple(self.buffers), tuple(self.sizes), tuple(f"scalar.{name}" for name in self.scalars)
+
+
+class Lowering:
+    """The launches of some steps, and the bytes of each scratch buffer that they add."""
+
+    def __init__(self, steps: Iterable[Step], target: Target, idle_clusters: int = 0) -> None:
+        self.target, self._idle_clusters = target, idle_clusters
+        self.launches: list[Launch] = []
+        self.scratch: dict[str, int] = {}
+        for step in steps:
+            if isinstance(step, Fill):
+                self._fill(step)
+            else:
+                self._tiles(step)
+
+    def _new_scratch(self, dtype: str, count: int) -> str:
+        name = f"scratch.{len(self.scratch)}"
+        self.scratch[name] = max(byte_size(dtype, count), 16)
+        return name
+
+    def _flat(self, kernel: Kernel, threads: int, buffers: Mapping[str, str | None], writes: set[str], **sizes: int
+              ) -> None:
+        if threads:
+            given = {name: buffer for name, buffer in buffers.items() if buffer}
+            self.launches.append(Launch(kernel, given, writes, sizes | {"blocks": ceil_div(threads, THREADS)}))
+
+    def _fill(self, step: Fill) -> None:
+        threads = min(ceil_div(step.count * step.unit_bytes, 16), 4 * self.target.sm_count * THREADS)
+        self._flat(
+            FillWords(step.ends is not None), threads, {"target": step.buffer, "ends": step.ends}, {step.buffer},
+            count=step.count, unit_bytes=step.unit_bytes, word=step.word, groups=step.groups,
+        )
+
+    def _tiles(self, step: Tiles) -> None:
+        problem = step.problem
+        if not (problem.rows and problem.columns and problem.groups):
+            return
+        buffers: dict[str, str] = {}
+        sizes = {"rows": problem.rows, "columns": problem.columns, "reach": step.reach, "groups": problem.groups}
+        sums = {sink.tensor: sink for sink in step.formula.sinks if sink.kind in ("row_sum", "column_sum")}
+        views = {name: step.views[name] for name in step.formula.tensors()}
+        accesses = {name: _PARTIALS if name in sums else _access(step, name, view) for name, view in views.items()}
+        epilogue = EpiloguePlan(step.formula, tuple(accesses.items()))
+        kernel: Kernel
+        if step.a and step.b:
+            plan, problem = self._gemm_plan(step, step.a, step.b, epilogue, buffers, sizes)
+            kernel, tile, cluster = HopperGemm(plan), (plan.config.tile_m, plan.tile_columns), plan.config.cluster
+            available = max(self.target.sm_count // cluster - self._idle_clusters, 1)
+            sizes["band"] = config.band_size(plan, problem)
+        else:
+            kernel, tile, cluster = Elementwise(problem.kind, epilogue), Elementwise.TILE, 1
+            available, sizes["band"] = 16 * self.target.sm_count, 64
+        sizes["depth"] = problem.depth
+        sizes["blocks"] = cluster * min(available, config.tile_bound(problem, step.reach, *tile, cluster))
+        if problem.ends:
+            buffers["ends"] = problem.ends
+        for name, sink in sums.items():
+            views[name] = self._partials(sink, problem, views[name], ceil_div(step.reach, tile[1]))
+        for name, view in views.items():
+            buffers[f"{name}.address"] = view.buffer
+            sizes |= {f"{name}.{axis}": n for axis, n in zip(("down", "across", "between"), view.strides, strict=True)}
+            sizes |= {f"{name}.width": view.shape[1], f"{name}.groups": view.shape[2] if view.strides[2] else 1}
+        writes = {views[sink.tensor].buffer for sink in step.formula.sinks}
+        scalars = {name: step.scalars[name] for name in step.formula.details("scalar")}
+        self.launches.append(Launch(kernel, buffers, writes, sizes, scalars))
+        for name, sink in sums.items():
+            self._add_partials(sink, problem, views[name], step.views[name])
+
+    def _gemm_plan(self, step: Tiles, a: Operand, b: Operand, epilogue: EpiloguePlan, buffers: dict[str, str],
+                   sizes: dict[str, int]) -> tuple[GemmPlan, Problem]:
+        problem = step.problem
+        if not problem.depth:  # TMA has no empty tensors, so multiply a few zeros.
+            zeros = View(self._new_scratch(BF16, 8), BF16, (1, 8, 1), (8, 1, 0))
+            self._fill(Fill(zeros.buffer, 1, 16))
+            a = b = Operand(zeros)
+            problem = problem._replace(depth=8)
+            if problem.kind == "ragged_depth":
+                problem = problem._replace(kind="dense", ends=None)
+        # TMA boxes start on 16-byte boundaries, so an axis that is cut anywhere cannot be the contiguous one.
+        cut = {"a": problem.kind == "ragged_rows", "b": step.pairing == "halves" and problem.columns % 8 != 0}
+        sources = []
+        for name, operand in (("a", a), ("b", b)):
+            view, axis = self._loadable(operand, problem, cut[name])
+            sources.append(Source(view.dtype, axis == COLUMNS, view.indirect, operand.gather is not None))
+            buffers[f"{name}.address"] = view.buffer
+            if operand.gather:
+                buffers[f"{name}.gather"] = operand.gather
+            between = view.strides[2]
+            sizes |= {f"{name}.rows": view.shape[0], f"{name}.stride": view.strides[1 - axis]}
+            sizes |= {f"{name}.groups": view.shape[2] if between else 1, f"{name}.between": between or 16}
+
+        def plan_with(candidate: Config) -> GemmPlan:
+            return GemmPlan(problem.kind, sources[0], sources[1], step.pairing, epilogue, candidate)
+
+        return config.choose(plan_with, problem, self.target.sm_count), problem
+
+    def _loadable(self, operand: Operand, problem: Problem, rows_are_cut: bool) -> tuple[View, int]:
+        """The operand as the mainloop can read it, after a pre-pass if need be, and its contiguous axis."""
+        view = operand.values
+        dtype = BF16 if operand.scales or view.dtype == FP4 else view.dtype
+        axes = [COLUMNS] if rows_are_cut or dtype not in HALF else [COLUMNS, ROWS]
+        axes = [ROWS] if problem.kind == "ragged_depth" else axes
+        axis = next((axis for axis in axes if view.strides[axis] == 1), axes[0])
+        whole_pieces = not operand.gather or view.shape[axis] * BITS[dtype] % 128 == 0
+        if dtype == view.dtype and view.vectorizes(axis) and view.strides[1 - axis] > 0 and whole_pieces:
+            return view, axis
+        views = {"values": view} | ({"scales": operand.scales} if operand.scales else {})
+        if axis == ROWS:
+            views = {name: view.transposed() for name, view in views.items()}
+        rows, columns, groups = views["values"].shape
+        width = round_up(columns, 128 // BITS[dtype])
+        copy = View(self._new_scratch(dtype, groups * rows * width), dtype, (rows, width, groups),
+                    (width, 1, rows * width if groups > 1 else 0))
+        value = leaf("load", ("values", Part())) * (leaf("load", ("scales", Part())) if operand.scales else 1)
+        space = Problem("dense", rows, columns, groups)
+        if problem.kind == "ragged_depth" and not operand.gather:  # Its layouts may depend on the groups.
+            space = Problem("ragged_rows", rows, columns, problem.groups, ends=problem.ends)
+        self._tiles(Tiles(space, Formula.record([("store", "copy", Part(), *value.parts)]), views | {"copy": copy}))
+        return (copy.transposed() if axis == ROWS else copy), axis
+
+    def _partials(self, sink: Sink, problem: Problem, total: View, column_tiles: int) -> View:
+        ragged = problem.kind == "ragged_rows"
+        if sink.kind == "row_sum":
+            shape, strides = (problem.rows, column_tiles), (1, problem.rows)
+        else:
+            shape, strides = (ceil_div(problem.rows, STRIP) + problem.groups, total.shape[1]), (total.shape[1], 1)
+        size, groups = shape[0] * shape[1], 1 if ragged else problem.groups
+        return View(self._new_scratch(F32, size * groups), F32, (*shape, groups), (*strides, 0 if ragged else size))
+
+    def _add_partials(self, sink: Sink, problem: Problem, partials: View, total: View) -> None:
+        ragged = problem.kind == "ragged_rows"
+        buffers = {"partials": partials.buffer, "target": total.buffer, "ends": problem.ends if ragged else None}
+        sizes = {"rows": problem.rows, "groups": problem.groups, "between": total.strides[2]}
+        if sink.kind == "row_sum":
+            self._flat(SumRows(total.dtype, ragged), problem.rows * partials.shape[2], buffers, {total.buffer},
+                       slots=partials.shape[1], down=total.strides[0], **sizes)
+        else:
+            self._flat(SumColumns(total.dtype, ragged), total.shape[1] * problem.groups, buffers, {total.buffer},
+                       width=total.shape[1], across=total.strides[1], partials_between=partials.strides[2], **sizes)
+
+
+_PARTIALS = Access(F32, STRIDED, by_row=True, by_column=True, staged=False)
+
+
+def _access(step: Tiles, name: str, view: View) -> Access:
+    uses = [(sink.tensor, sink.part) for sink in step.formula.sinks] + step.formula.details("load")
+    halves = any(tensor == name and part.pairing == "halves" for tensor, part in uses)
+    by_row, by_column = (stride != 0 for stride in view.strides[:2])
+    whole_pieces = view.shape[1] // (1 + halves) * BITS[view.dtype] % 128 == 0
+    staged = by_row and view.vectorizes(COLUMNS) and whole_pieces
+    pack_axis = ROWS if isinstance(view.layout, GroupTransposed) else COLUMNS
+    return Access(view.dtype, view.layout, by_row, by_column, staged, view.indirect, pack_axis)

@@ -1,0 +1,169 @@
+"""What a kernel is compiled from: dtypes, majors, the formula and a config. No sizes and no values."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...engine.program import Kind
+from ...epilogue.formula import RUN, Formula, Pairing, Part
+from ...formats.dtypes import BITS, FP8
+from ...formats.layouts import COLUMNS, ROWS, Layout, round_up
+
+STRIP = 16  # Rows that one warp holds at a time.
+ATOM = 64  # Rows of one warpgroup MMA.
+LINE_BYTES = 128  # A stage holds this much of each row's depth, matching the widest swizzle.
+SHARED_BYTES = 227 * 1024
+CONTROL_BYTES = 1024  # Barriers and tile records.
+CONSUMER_WARPS = 8
+MAX_STAGES = 10
+EXCHANGE_BYTES = RUN * 4
+_SLOT_BYTES = 4096  # A warp's share of what four 128 x 256 stages leave.
+
+
+@dataclass(frozen=True)
+class Access:
+    """How the epilogue reaches one tensor."""
+
+    dtype: str
+    layout: Layout
+    by_row: bool
+    by_column: bool
+    staged: bool  # Moves through shared memory in 16-byte pieces, rather than element by element.
+    indirect: bool = False
+    pack_axis: int = COLUMNS  # Along which two FP4 elements share a byte.
+
+    @property
+    def panel_bytes(self) -> int:
+        return round_up(STRIP * RUN * BITS[self.dtype] // 8, 1024)
+
+
+@dataclass(frozen=True)
+class EpiloguePlan:
+    formula: Formula
+    tensors: tuple[tuple[str, Access], ...]
+
+    @cached_property
+    def access(self) -> dict[str, Access]:
+        return dict(self.tensors)
+
+    @cached_property
+    def staged_loads(self) -> list[tuple[str, Part]]:
+        return [(name, part) for name, part in self.formula.details("load") if self.access[name].staged]
+
+    @cached_property
+    def staged_stores(self) -> list[tuple[str, Part]]:
+        stores = [(sink.tensor, sink.part) for sink in self.formula.sinks if sink.kind == "store"]
+        return [(name, part) for name, part in stores if self.access[name].staged]
+
+    @property
+    def load_bytes(self) -> int:
+        return sum(self.access[name].panel_bytes for name, _ in self.staged_loads)
+
+    @property
+    def slot_bytes(self) -> int:
+        return min(sum(self.access[name].panel_bytes for name, _ in self.staged_stores), _SLOT_BYTES)
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether pairs of warps must talk, as a block of rows is taller than a strip."""
+        return any(axis == ROWS and size > STRIP for axis, size in self.formula.details("block_max"))
+
+
+@dataclass(frozen=True)
+class Staging:
+    """How many runs of loads, and batches of stores, each warp keeps in flight."""
+
+    loads: int
+    stores: int
+
+    def warp_bytes(self, epilogue: EpiloguePlan) -> int:
+        return self.loads * epilogue.load_bytes + self.stores * epilogue.slot_bytes
+
+    def total_bytes(self, epilogue: EpiloguePlan, warps: int) -> int:
+        return warps * (self.warp_bytes(epilogue) + EXCHANGE_BYTES * epilogue.exchanges)
+
+
+@dataclass(frozen=True)
+class Source:
+    """How the mainloop reads one operand."""
+
+    dtype: str
+    depth_major: bool
+    indirect: bool = False
+    gather: bool = False
+
+
+@dataclass(frozen=True)
+class Config:
+    """Choices that change speed and never the result."""
+
+    tile_m: int
+    tile_n: int
+    pingpong: bool  # Each warpgroup takes every other tile; otherwise the two share each tile.
+    cluster: int = 2
+    walk: int = ROWS  # The axis along which a cluster's two tiles usually lie.
+    load_depth: int = 2
+    tma_stores: bool = True
+
+    @property
+    def atoms(self) -> int:
+        """MMAs that a warpgroup stacks to cover its rows."""
+        return self.tile_m // (ATOM if self.pingpong else 2 * ATOM)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile_m + self.tile_n) * LINE_BYTES
+
+
+@dataclass(frozen=True)
+class GemmPlan:
+    kind: Kind
+    a: Source
+    b: Source
+    pairing: Pairing
+    epilogue: EpiloguePlan
+    config: Config
+
+    @property
+    def tile_columns(self) -> int:
+        """Of the problem, which is half as wide as the accumulator when columns pair up."""
+        return self.config.tile_n // (1 if self.pairing == "single" else 2)
+
+    @property
+    def tile_depth(self) -> int:
+        return LINE_BYTES * 8 // BITS[self.a.dtype]
+
+    @property
+    def promotes(self) -> bool:
+        """FP8 MMAs accumulate with too few bits, so each stage's sum is added to a second accumulator."""
+        return self.a.dtype in FP8
+
+    @property
+    def gathers(self) -> bool:
+        return self.a.gather or self.b.gather
+
+    @property
+    def stages(self) -> int:
+        return min(self._spare_bytes(Staging(self.config.load_depth, 1)) // self.config.stage_bytes, MAX_STAGES)
+
+    @property
+    def staging(self) -> Staging:
+        """Whatever the stages leave lets more stores drain behind the next tile's MMAs."""
+        options = [Staging(self.config.load_depth, stores) for stores in (4, 3, 2, 1)]
+        return next(s for s in options if self._spare_bytes(s) >= self.stages * self.config.stage_bytes)
+
+    def _spare_bytes(self, staging: Staging) -> int:
+        return SHARED_BYTES - CONTROL_BYTES - staging.total_bytes(self.epilogue, CONSUMER_WARPS)
+
+    def objection(self) -> str | None:
+        """Why this plan cannot be compiled, if it cannot."""
+        config = self.config
+        piece = config.tile_n // (2 if self.pairing == "halves" else 1)
+        if config.atoms < 1 or config.tile_m % ATOM or self.tile_columns % RUN or config.tile_n > 256:
+            return "the tile is not made of whole MMAs and runs"
+        if not self.b.depth_major and piece % 64:
+            return "an N-major operand comes in panels of 64 columns"
+        if config.atoms * config.tile_n // 2 * (1 + self.promotes) > (128 if self.gathers else 192):
+            return "the accumulator does not fit in registers"
+        if self.stages < 3:
+            return "fewer than three stages fit in shared memory"
+        return None

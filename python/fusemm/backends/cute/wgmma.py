@@ -1,0 +1,55 @@
+"""Hopper's warpgroup MMA over one stage of shared memory."""
+
+from collections.abc import Sequence
+
+from cutlass import Int32
+
+from ...formats.dtypes import BF16, E4M3, E5M2, F16, F32, HALF
+from .dsl import Scalar, Var, ptx, registers
+from .loaders import PANEL_BYTES
+from .plan import LINE_BYTES, Source
+
+_TYPES = {BF16: ("bf16", 16), F16: ("f16", 16), F32: ("tf32", 8), E4M3: ("e4m3", 32), E5M2: ("e5m2", 32)}
+_STEPS = 4  # MMAs along the depth of a stage.
+# A descriptor's upper word: groups of eight lines are 1024 bytes apart, with the 128-byte swizzle.
+_DESCRIPTOR_HIGH = (1024 >> 4) | (1 << 30)
+
+
+def descriptor(address: Scalar, source: Source) -> Scalar:
+    """The lower word, which counts 16-byte units and so can be advanced by adding."""
+    return ((address & 0x3FFFF) >> 4) + ((1 if source.depth_major else PANEL_BYTES >> 4) << 16)
+
+
+def multiply(accumulators: Sequence[Sequence[Var]], a: Source, b: Source, a_starts: Sequence[Scalar], b_start: Scalar,
+             *, overwrite: bool = False) -> None:
+    """Issues one stage's MMAs, an accumulator per A descriptor, as one group."""
+    name, depth = _TYPES[a.dtype]
+    transposes = f", {int(not a.depth_major)}, {int(not b.depth_major)}" if a.dtype in HALF else ""
+    a_step, b_step = ((LINE_BYTES // _STEPS if x.depth_major else depth * LINE_BYTES) >> 4 for x in (a, b))
+    values = [[cell.get() for cell in accumulator] for accumulator in accumulators]
+    ptx("wgmma.fence.sync.aligned;")
+    for step in range(_STEPS):
+        for atom, a_start in enumerate(a_starts):
+            count = len(values[atom])
+            text = (
+                f"{{ .reg .b64 a, b; .reg .pred p; setp.ne.s32 p, {int(step > 0 or not overwrite)}, 0;"
+                f" mov.b64 a, {{${count}, ${count + 2}}}; mov.b64 b, {{${count + 1}, ${count + 2}}};"
+                f" wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}.f32.{name}.{name}"
+                f" {registers(0, count)}, a, b, p, 1, 1{transposes}; }}"
+            )
+            starts = a_start + step * a_step, b_start + step * b_step
+            values[atom] = ptx(text, *starts, Int32(_DESCRIPTOR_HIGH), update=values[atom])
+    ptx("wgmma.commit_group.sync.aligned;")
+    _assign(accumulators, values)
+
+
+def wait(pending: int, results: Sequence[Sequence[Var]] = ()) -> None:
+    """Waits until at most `pending` groups are left. Naming `results` keeps their uses below the wait."""
+    ptx(f"wgmma.wait_group.sync.aligned {pending};")
+    _assign(results, [ptx("", update=[cell.get() for cell in accumulator]) for accumulator in results])
+
+
+def _assign(accumulators: Sequence[Sequence[Var]], values: Sequence[Sequence[Scalar]]) -> None:
+    for accumulator, row in zip(accumulators, values, strict=True):
+        for cell, value in zip(accumulator, row, strict=True):
+            cell.set(value)

@@ -1,0 +1,113 @@
+"""Runs a program on host memory."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from ...engine.program import Fill, Operand, Problem, Program, Tiles, View
+from ...epilogue.formula import Sink
+from ...formats.dtypes import F32, F64, I32
+from .memory import Memory, Rows
+from .operations import Operations
+
+_BLOCK_ROWS = 2048  # Bounds the temporaries.
+
+
+def run(program: Program, addresses: Mapping[str, int], scalars: Mapping[str, float]) -> None:
+    memory = Memory(addresses)
+    _check_pointers(program, memory)
+    with np.errstate(all="ignore"):
+        for step in program.steps:
+            if isinstance(step, Fill):
+                _fill(step, memory)
+            else:
+                _tiles(step, memory, scalars)
+
+
+def _check_pointers(program: Program, memory: Memory) -> None:
+    for step in program.steps:
+        if isinstance(step, Tiles):
+            for view in [*step.views.values(), *((step.b.values, step.b.scales) if step.b else ())]:
+                if view and view.indirect:
+                    addresses = memory.flat(view.buffer, "uint64", view.shape[2])
+                    if (addresses == 0).any() or (addresses % 16).any():
+                        raise ValueError(f"{view.buffer} must hold non-null, 16-byte-aligned addresses")
+
+
+def _fill(step: Fill, memory: Memory) -> None:
+    target = memory.flat(step.buffer, "uint8", step.count * step.unit_bytes)
+    for byte, value in enumerate(step.word.to_bytes(4, "little")):
+        target[byte::4] = value
+
+
+def _spans(problem: Problem, memory: Memory, length: int) -> list[tuple[int, int]]:
+    """Wrong offsets are clamped, as on the GPU."""
+    assert problem.ends
+    ends = np.maximum.accumulate(np.clip(memory.flat(problem.ends, I32, problem.groups), 0, length)).tolist()
+    return list(zip([0, *ends], ends, strict=False))
+
+
+def _groups(problem: Problem, memory: Memory) -> Iterator[Rows]:
+    ragged = problem.kind == "ragged_rows"
+    spans = _spans(problem, memory, problem.rows) if ragged else [(0, problem.rows)] * problem.groups
+    return (Rows(start, end, group, start, end) for group, (start, end) in enumerate(spans) if end > start)
+
+
+def _poison(view: View, rows: Rows) -> float:
+    return 1.0 if rows.group_start % view.layout.group_multiple == 0 else np.nan
+
+
+def _matrix(operand: Operand, memory: Memory, rows: Rows, transposed: bool = False) -> np.ndarray:
+    """Those rows of an operand, or of its transpose, with their scales applied."""
+    views = [view.transposed() if transposed else view for view in (operand.values, operand.scales) if view]
+    columns, chosen = np.arange(views[0].shape[1]), slice(None)
+    if operand.gather:
+        indices = memory.flat(operand.gather, I32, rows.stop)[rows.start :]
+        first, last = int(indices.min(initial=0)), int(indices.max(initial=-1))
+        rows, chosen = Rows(first, last + 1, 0, 0, last + 1), indices - first  # type: ignore[assignment]
+    matrix = memory.read(views[0], rows, columns)[chosen].astype(F64)
+    for scales in views[1:]:
+        matrix *= memory.read(scales, rows, columns)[chosen] * _poison(scales, rows)
+    return matrix
+
+
+def _tiles(step: Tiles, memory: Memory, scalars: Mapping[str, float]) -> None:
+    problem = step.problem
+    depths = _spans(problem, memory, problem.depth) if problem.kind == "ragged_depth" else []
+    for whole in _groups(problem, memory):
+        group, sums = whole.group, dict[Sink, np.ndarray]()
+        if step.a and step.b and depths:
+            span = Rows(*depths[group], 0, *depths[group])
+            a, b = (_matrix(operand, memory, span, transposed=True).T for operand in (step.a, step.b))
+        elif step.b:
+            b = _matrix(step.b, memory, Rows(0, step.b.values.shape[0], group, 0, step.b.values.shape[0]))
+        for start in range(whole.start, whole.stop, _BLOCK_ROWS):
+            rows = whole._replace(start=start, stop=min(start + _BLOCK_ROWS, whole.stop))
+            product = None
+            if step.a:
+                # In float64, so that BLAS's choice of kernel for this many rows does not show in the result.
+                product = ((a[rows.start : rows.stop] if depths else _matrix(step.a, memory, rows)) @ b.T).astype(F32)
+            operations = Operations(step, memory, scalars, rows, product)
+            for sink, values in step.formula.evaluate(operations):
+                _deliver(sink, np.broadcast_to(values, operations.shape)[: operations.height], operations, sums)
+        for sink, total in sums.items():
+            view = step.views[sink.tensor]
+            _combine(memory, view, Rows(0, 1, group, 0, 1), operations.columns(sink.part, view.shape[1]), total, np.add)
+
+
+def _deliver(sink: Sink, values: np.ndarray, operations: Operations, sums: dict[Sink, np.ndarray]) -> None:
+    memory, rows, view = operations.memory, operations.rows, operations.step.views[sink.tensor]
+    if sink.kind == "row_sum":
+        _combine(memory, view, rows, np.arange(1), values.sum(1, F64, keepdims=True), np.add)
+    elif sink.kind == "max":
+        _combine(memory, view, rows._replace(start=0, stop=1), np.array([sink.part.side]), values.max(), np.maximum)
+    else:
+        columns = operations.columns(sink.part, view.shape[1])
+        if sink.kind == "store":
+            memory.write(view, rows, columns, values[:, : len(columns)] * _poison(view, rows))
+        else:
+            sums[sink] = sums.get(sink, 0) + values[:, : len(columns)].sum(0, F64, keepdims=True)
+
+
+def _combine(memory: Memory, view: View, rows: Rows, columns: np.ndarray, update: np.ndarray, how: np.ufunc) -> None:
+    memory.write(view, rows, columns, how(memory.read(view, rows, columns), update))

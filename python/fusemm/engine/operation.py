@@ -1,0 +1,151 @@
+"""Finds the program for a call by a cheap key, and runs it on the back end that holds the arrays."""
+
+import math
+import numbers
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from ..tensor_adapter import protocol
+from ..tensor_adapter.protocol import ArrayInfo, Device, TensorAdapter, adapter_for
+from .call import LATE, Call
+from .program import Program
+from .runners import DeviceRunner, HostRunner, Runner
+
+MAX_PROGRAMS = 1024  # Per operation. They hold sizes, not code, and one takes under a millisecond to rebuild.
+_MARGIN = "CUDNNFE_CLUSTER_OVERLAP_MARGIN"
+
+Signer = Callable[[Any], Hashable] | None
+_signers: dict[type, Signer] = {}
+protocol.listeners.append(_signers.clear)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
+
+
+def _sign_new_type(value: Any) -> Hashable:
+    signer: Signer = None
+    if adapter := adapter_for(value):
+        signer = adapter.signature
+    elif _is_float(value):
+        signer = type
+    elif isinstance(value, list):
+        signer = tuple
+    _signers[type(value)] = signer
+    return value if signer is None else signer(value)
+
+
+def idle_clusters() -> int:
+    text = os.environ.get(_MARGIN, "0")
+    if not text.strip().isdecimal():
+        raise ValueError(f"{_MARGIN} must be a whole number, got {text!r}")
+    return int(text)
+
+
+def stream_handle(stream: Any) -> int:
+    try:
+        return int(getattr(stream, "cuda_stream", stream))
+    except (TypeError, ValueError):
+        raise ValueError(f"stream must be a CUstream, an int or have .cuda_stream; got {stream!r}") from None
+
+
+class Placement:
+    """The one library and device that a call's arrays share."""
+
+    def __init__(self, label: Callable[[str], str] = str) -> None:
+        self.adapter: TensorAdapter | None = None
+        self.device: Device | None = None
+        self._label, self._adapter_from, self._device_from = label, "", ""
+
+    def add(self, name: str, adapter: TensorAdapter | None, device: Device | None) -> None:
+        name = self._label(name)
+        if adapter and self.adapter is None:
+            self.adapter, self._adapter_from = adapter, name
+        if adapter and self.adapter and adapter is not self.adapter:
+            raise ValueError(f"{name} is a {adapter.name} array, but {self._adapter_from} is a {self.adapter.name} array")
+        if device and self.device is None:
+            if device.type not in ("cpu", "cuda"):
+                raise ValueError(f"{name} must be on the CPU or a CUDA device, got {device}")
+            self.device, self._device_from = device, name
+        if device and self.device and device != self.device:
+            wanted = "a CUDA tensor on" if self.device.type == "cuda" else "on"
+            raise ValueError(f"{name} must be {wanted} {self.device}, as {self._device_from} is, but is on {device}")
+
+
+def abstracted(value: Any) -> Any:
+    """What a definition may see of an argument that is no array."""
+    return LATE if _is_float(value) else tuple(value) if isinstance(value, list) else value
+
+
+def check_positive(program: Program, arguments: Mapping[str, Any]) -> None:
+    for name in program.positive_scalars:
+        if not 0 < arguments[name] < math.inf:
+            raise ValueError(f"{name} must be finite and positive, got {arguments[name]}")
+
+
+class Operation:
+    """`define` checks a call's arguments and adds its steps. It runs once for each new set of shapes and options."""
+
+    def __init__(self, define: Callable[[Call], None]) -> None:
+        self.define = define
+        self._runners: dict[Hashable, Runner] = {}
+        self._lock = threading.Lock()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._runners.clear()
+
+    def __call__(self, arguments: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
+        """Allocates the outputs that were not given, and returns all of them by name."""
+        return self.runner(arguments, True)(arguments, None if stream is None else stream_handle(stream))
+
+    def runner(self, arguments: Mapping[str, Any], allocating: bool) -> Runner:
+        signer_of = _signers.get
+        signs = [
+            value if (sign := signer_of(type(value), _sign_new_type)) is None else sign(value)
+            for value in arguments.values()
+        ]
+        key = (allocating, os.environ.get(_MARGIN), *arguments, *signs)
+        try:
+            runner = self._runners.get(key)
+        except TypeError:  # Some argument is unhashable; the definition will say which.
+            return self._new_runner(arguments, allocating)
+        if runner is None:
+            runner = self._new_runner(arguments, allocating)
+            with self._lock:
+                if len(self._runners) >= MAX_PROGRAMS:
+                    del self._runners[next(iter(self._runners))]
+                self._runners[key] = runner
+        if runner.program.positive_scalars:
+            check_positive(runner.program, arguments)
+        return runner
+
+    def program(self, arguments: Mapping[str, Any], allocating: bool = True) -> tuple[Program, Placement]:
+        placement, described = Placement(), {}
+        for name, value in arguments.items():
+            adapter = adapter_for(value)
+            described[name] = adapter.describe(value) if adapter else abstracted(value)
+            if isinstance(described[name], ArrayInfo):
+                placement.add(name, adapter, described[name].device)
+        adapter = placement.adapter
+        functional = bool(adapter and adapter.functional)
+        if functional and not allocating:
+            raise ValueError("execute() writes into its outputs, and JAX arrays are immutable: call the wrapper instead")
+        call = Call(described, adapter.name if adapter else "unknown", allocating=allocating, functional=functional)
+        self.define(call)
+        return call.program, placement
+
+    def _new_runner(self, arguments: Mapping[str, Any], allocating: bool) -> Runner:
+        program, placement = self.program(arguments, allocating)
+        adapter, device = placement.adapter, placement.device
+        assert adapter  # Every definition reads an array.
+        if adapter.functional:
+            from ..jax.programs import XlaRunner
+
+            return XlaRunner(program, idle_clusters(), device.type if device else None)
+        assert device
+        if device.type == "cpu":
+            return HostRunner(program, adapter, device)
+        return DeviceRunner(program, adapter, device, idle_clusters())

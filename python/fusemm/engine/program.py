@@ -1,0 +1,124 @@
+"""A program: the steps of one call over named buffers. It holds sizes and strides, but no data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from ..epilogue.formula import Formula, Pairing
+from ..formats.dtypes import BITS
+from ..formats.layouts import COLUMNS, STRIDED, Layout, Periodic
+
+Kind = Literal["dense", "ragged_rows", "ragged_depth"]
+Triple = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class View:
+    """A buffer seen as (rows, columns, groups). A stride of 0 repeats it along that axis."""
+
+    buffer: str
+    dtype: str
+    shape: Triple
+    strides: Triple
+    layout: Layout = STRIDED
+    indirect: bool = False  # The buffer holds one address per group.
+    aligned: bool = True  # The first element lies on a 16-byte boundary.
+
+    def transposed(self) -> "View":
+        (rows, columns, groups), (down, across, between) = self.shape, self.strides
+        layout = replace(self.layout, block=self.layout.block[::-1])
+        return replace(self, shape=(columns, rows, groups), strides=(across, down, between), layout=layout)
+
+    def vectorizes(self, axis: int) -> bool:
+        """Whether every line along `axis` is contiguous and starts on a 16-byte boundary."""
+        others = [stride for other, stride in enumerate(self.strides) if other != axis]
+        return (
+            (self.layout == STRIDED or (isinstance(self.layout, Periodic) and axis == COLUMNS))
+            and self.aligned
+            and self.strides[axis] == 1
+            and all(stride >= 0 and stride * BITS[self.dtype] % 128 == 0 for stride in others)
+        )
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a product, as (rows or columns, depth, groups)."""
+
+    values: View
+    scales: View | None = None
+    gather: str | None = None  # Buffer of int32: where each position on the ragged axis is found in `values`.
+
+
+class Problem(NamedTuple):
+    """The space that a formula runs over. `ends` names the running totals that split the ragged axis."""
+
+    kind: Kind
+    rows: int
+    columns: int
+    groups: int = 1
+    depth: int = 0
+    ends: str | None = None
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Evaluates a formula at every element, after the product `a @ b.T` if there is one."""
+
+    problem: Problem
+    formula: Formula
+    views: Mapping[str, View]
+    scalars: Mapping[str, float | None] = field(default_factory=dict)  # None: the argument's value at each call.
+    a: Operand | None = None
+    b: Operand | None = None
+    pairing: Pairing = "single"  # How the rows of `b` pair up.
+
+    @property
+    def reach(self) -> int:
+        """The columns to visit: scale tensors have padding to clear past the problem's last one."""
+        stores = [(self.views[sink.tensor], sink.part) for sink in self.formula.sinks if sink.kind == "store"]
+        widths = [view.shape[1] // (1 if part.pairing == "single" else 2) for view, part in stores]
+        return max([self.problem.columns, *widths])
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Sets `count` units of a compact buffer to a repeated 32-bit word.
+
+    With `ends`, the units before the last end may be skipped, so a fill must precede the step that writes them.
+    """
+
+    buffer: str
+    count: int
+    unit_bytes: int
+    word: int = 0
+    ends: str | None = None
+    groups: int = 0
+
+
+Step = Tiles | Fill
+
+
+class Buffer(NamedTuple):
+    """An array that a call allocates. `order` lists its axes from outermost to innermost in memory."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        strides, step = [0] * len(self.shape), 1
+        for axis in reversed(self.order):
+            strides[axis] = step
+            step *= max(self.shape[axis], 1)
+        return tuple(strides)
+
+
+@dataclass
+class Program:
+    steps: list[Step] = field(default_factory=list)
+    given: list[str] = field(default_factory=list)  # The caller's arrays that it uses, outputs included.
+    allocations: dict[str, Buffer] = field(default_factory=dict)
+    outputs: list[str] = field(default_factory=list)  # Allocated or given.
+    positive_scalars: list[str] = field(default_factory=list)
+    traits: dict[str, Any] = field(default_factory=dict)  # What a class's samples pin down, per array.

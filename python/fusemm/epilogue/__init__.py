@@ -1,0 +1,1 @@
+"""The formula vocabulary. Nothing here knows a back end."""

@@ -1,0 +1,81 @@
+"""A recorded formula: plain hashable data that keys the compile cache and that each back end interprets."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from .values import Node
+
+RUN = 32  # Gate and up alternate in runs of this many columns, and kernels walk a tile run by run.
+
+Pairing = Literal["single", "runs", "halves"]
+
+
+class Part(NamedTuple):
+    """Which columns of a tensor belong to the problem's column j: all, or one side of a tensor twice as wide."""
+
+    pairing: Pairing = "single"
+    side: int = 0
+
+    def column(self, j: Any, columns: Any) -> Any:
+        if self.pairing == "runs":
+            return j + (j & -RUN) + RUN * self.side
+        return j + columns if self.side else j
+
+    def limit(self, width: Any) -> Any:
+        """The first column past this part, in a tensor of that width."""
+        return width >> 1 if self == ("halves", 0) else width
+
+
+class Instruction(NamedTuple):
+    op: str
+    inputs: tuple[int, ...]
+    detail: Hashable
+
+
+class Sink(NamedTuple):
+    """What happens to a result.
+
+    `store` overwrites. `row_sum` and `column_sum` add to a vector in a fixed order, and `max` raises a number.
+    """
+
+    kind: Literal["store", "row_sum", "column_sum", "max"]
+    tensor: str
+    part: Part
+    source: int
+
+
+@dataclass(frozen=True)
+class Formula:
+    instructions: tuple[Instruction, ...]
+    sinks: tuple[Sink, ...]
+
+    @classmethod
+    def record(cls, results: Iterable[tuple[Any, str, Part, Node]]) -> "Formula":
+        """Keeps only what the results depend on, each distinct computation once."""
+        numbers: dict[Instruction, int] = {}
+        seen: dict[Node, int] = {}
+
+        def number(node: Node) -> int:
+            if node not in seen:
+                instruction = Instruction(node.op, tuple(map(number, node.inputs)), node.detail)
+                seen[node] = numbers.setdefault(instruction, len(numbers))
+            return seen[node]
+
+        sinks = tuple(Sink(kind, tensor, part, number(node)) for kind, tensor, part, node in results)
+        return cls(tuple(numbers), sinks)
+
+    def details(self, op: str) -> list[Any]:
+        return [instruction.detail for instruction in self.instructions if instruction.op == op]
+
+    def tensors(self) -> list[str]:
+        names = [name for name, _ in self.details("load")] + [sink.tensor for sink in self.sinks]
+        return list(dict.fromkeys(names))
+
+    def evaluate(self, operations: Any) -> Sequence[tuple[Sink, Any]]:
+        """Runs each instruction as the method of `operations` that has its name."""
+        values: list[Any] = []
+        for op, inputs, detail in self.instructions:
+            extra = () if detail is None else (detail,)
+            values.append(getattr(operations, op)(*(values[index] for index in inputs), *extra))
+        return [(sink, values[sink.source]) for sink in self.sinks]

@@ -1,0 +1,1 @@
+"""Number formats and the layouts of their scale factors."""

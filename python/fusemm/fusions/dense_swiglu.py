@@ -1,0 +1,79 @@
+"""Dense GEMM with SwiGLU. Up comes before gate here, the opposite of the grouped fusions."""
+
+import cutlass
+
+from ..api_base import TupleDict
+from ..engine.call import Call
+from ..epilogue.activations import silu
+from ..formats.dtypes import BF16, E8M0, F16, F32, FP4, FP8, I8, U8, WIDE
+from ..formats.layouts import COLUMNS
+from .base import Array, DType, Fusion, FusionAPI, Pair, Stream
+from .products import NARROW, Scaling, dense_product, input_dtype
+from .results import quantizes, store_amax, store_quantized, store_result
+
+
+def _define(call: Call) -> None:
+    scaled = any(map(call.has, ("sfa_tensor", "sfb_tensor", "amax_tensor", "sfc_tensor", "norm_const_tensor")))
+    if scaled:
+        call.array("sfa_tensor")
+    e, scaling = dense_product(call, NARROW if scaled else (*WIDE, *FP8), scaled=scaled, gated=True)
+    outputs = (*WIDE, *FP8) if scaled else WIDE
+    z = e.acc * e.scalar("alpha", 1.0)
+    up, gate = e.split(z)
+    y = up * silu(gate).value
+    store_result(e, "ab12_tensor", e.output_dtype("ab12_tensor", "ab12_dtype", outputs, F32), z)
+    dtype = e.output_dtype("c_tensor", "c_dtype", outputs, F16)
+    if scaling and dtype in FP8:
+        quantizes(e, ["sfc_tensor"], True)
+        mx = Scaling((E8M0, U8, I8), E8M0, scaling.block)
+        store_quantized(e, "c_tensor", "sfc_tensor", dtype, y, mx, COLUMNS, e.single("norm_const_tensor"))
+    else:
+        store_result(e, "c_tensor", dtype, y)
+    store_amax(e, y, (1, 1, 1), input_dtype(e) == FP4 and dtype == BF16)
+    e.finish()
+
+
+SWIGLU = Fusion(_define, "ab12_tensor", "c_tensor", "sfc_tensor", "amax_tensor")
+
+
+class GemmSwigluSm100(FusionAPI):
+    """`ab12 = alpha * a @ b.T` and `c = up * silu(gate)`. Only the `alpha` of `execute` counts."""
+
+    fusion = SWIGLU
+
+    def __init__(
+        self, sample_a: Array, sample_b: Array, sample_ab12: Array, sample_c: Array, alpha: float = 1.0,
+        acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (128, 128), cluster_shape_mn: Pair | None = None,
+        sample_sfa: Array = None, sample_sfb: Array = None, sample_amax: Array = None, sample_sfc: Array = None,
+        sample_norm_const: Array = None, sf_vec_size: int = 16, vector_f32: bool = False, ab12_stages: int = 4,
+    ) -> None:
+        super().__init__(locals())
+
+    def execute(
+        self, a_tensor: Array, b_tensor: Array, ab12_tensor: Array, c_tensor: Array, sfa_tensor: Array = None,
+        sfb_tensor: Array = None, amax_tensor: Array = None, sfc_tensor: Array = None, norm_const_tensor: Array = None,
+        alpha: float = 1.0, current_stream: Stream = None,
+    ) -> None:
+        self._execute(locals())
+
+
+def gemm_swiglu_wrapper_sm100(
+    a_tensor: Array, b_tensor: Array, alpha: float = 1.0, c_major: str = "n", ab12_dtype: DType = cutlass.Float32,
+    c_dtype: DType = cutlass.Float16, acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (128, 128),
+    cluster_shape_mn: Pair | None = None, sfa_tensor: Array = None, sfb_tensor: Array = None,
+    norm_const_tensor: Array = None, sf_vec_size: int = 16, vector_f32: bool = False, ab12_stages: int = 4,
+    stream: Stream = None,
+) -> TupleDict:
+    """Allocates the results of `GemmSwigluSm100` and computes them."""
+    return SWIGLU.wrap(locals())
+
+
+def gemm_swiglu_jax_sm100(
+    a_tensor: Array, b_tensor: Array, alpha: float = 1.0, ab12_dtype: DType = cutlass.Float32,
+    c_dtype: DType = cutlass.Float16, acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (128, 128),
+    cluster_shape_mn: Pair | None = None, sfa_tensor: Array = None, sfb_tensor: Array = None, sf_vec_size: int = 16,
+    vector_f32: bool = False, ab12_stages: int = 4,
+) -> tuple[Array, Array]:
+    """Returns `(ab12, c)`."""
+    result = SWIGLU.wrap(locals())
+    return result["ab12_tensor"], result["c_tensor"]

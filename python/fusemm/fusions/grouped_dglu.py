@@ -1,0 +1,194 @@
+"""The backward pass of a gated activation, fused into the GEMM that makes its incoming gradient."""
+
+from functools import partial
+
+import cutlass
+
+from ..api_base import TupleDict
+from ..engine.call import Call
+from ..engine.epilogue import zero
+from ..formats.dtypes import HALF
+from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream, stacked_weights
+from .gates import GATED, gate_factors
+from .gradients import SAVED, add_bias_gradient, dprob_view, store_gradient
+from .products import NARROW, grouped_product
+
+KEYS = ("d_row_tensor", "d_col_tensor", "dprob_tensor", "dbias_tensor", "amax_tensor", "sfd_row_tensor", "sfd_col_tensor")
+
+
+def _define(call: Call, inputs: tuple[str, ...]) -> None:
+    e, scaling = grouped_product(call, inputs, gated=True, backward=True)
+    name = call.choice("act_func", [f"d{name}" for name in GATED], "dswiglu")[1:]
+    saved, beta = e.tile("c_tensor", SAVED, wide=True), e.per_group("beta_tensor", 1.0)
+    f, h = gate_factors(e, name, saved if scaling and name == "geglu" else saved * beta)
+    alpha = e.per_group("alpha_tensor")
+    incoming = e.acc * (alpha * alpha)
+    weighted = incoming * e.per_row("prob_tensor", 1.0)
+    y = e.join(weighted * f.slope * h.value, weighted * f.value * h.slope)
+    if call.allocating or call.has("dprob_tensor"):
+        dprob = dprob_view(e)
+        if call.flag("clears_dprob"):
+            zero(call, dprob)
+        e.add_row_sums(dprob, incoming * f.value * h.value)
+    add_bias_gradient(e, y)
+    store_gradient(e, y, scaling)
+    e.finish()
+
+
+DGLU = Fusion(partial(_define, inputs=(*HALF, *NARROW)), *KEYS)
+SCALED_DGLU = Fusion(partial(_define, inputs=NARROW), *KEYS)
+DSWIGLU = Fusion(SCALED_DGLU.define, *(key for key in KEYS if key != "dbias_tensor"))
+
+
+class GroupedGemmDgluSm100(FusionAPI):
+    """From `g = alpha^2 * a @ b.T` and the saved pre-activation `c`: the gradients of gate and up, `prob` and bias."""
+
+    fusion = DGLU
+
+    def __init__(
+        self, sample_a: Array, sample_c: Array, sample_d_row: Array, sample_d_col: Array, sample_sfa: Array,
+        sample_padded_offsets: Array, sample_alpha: Array, sample_beta: Array, sample_prob: Array, sample_dprob: Array,
+        sample_b: Array = None, sample_sfb: Array = None, sample_dbias: Array = None, num_experts: int | None = None,
+        b_shape: Shape | None = None, b_dtype: DType = None, sample_sfd_row: Array = None, sample_sfd_col: Array = None,
+        sample_amax: Array = None, sample_norm_const: Array = None, acc_dtype: DType = None,
+        mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16,
+        sf_fp8_dtype_override: str | None = None, vector_f32: bool = False, m_aligned: int = 256,
+        discrete_col_sfd: bool = False, act_func: str = "dswiglu", b_major: str = "k", epilogue_op: str | None = None,
+        use_dynamic_sched: bool = False, use_single_group_runtime_offsets: bool = False,
+        linear_offset: float | None = None, geglu_alpha: float = 1.702, glu_clamp_max: float = 7.0,
+        glu_clamp_min: float = -7.0, situ_beta1: float = 4.0, situ_beta2: float = 25.0,
+    ) -> None:
+        super().__init__(locals())
+
+    def execute(
+        self, a_tensor: Array, c_tensor: Array, d_row_tensor: Array, d_col_tensor: Array, sfa_tensor: Array,
+        padded_offsets: Array, alpha_tensor: Array, beta_tensor: Array, prob_tensor: Array, dprob_tensor: Array,
+        b_tensor: Array = None, sfb_tensor: Array = None, dbias_tensor: Array = None, b_ptrs: Array = None,
+        sfb_ptrs: Array = None, sfd_row_tensor: Array = None, sfd_col_tensor: Array = None, amax_tensor: Array = None,
+        norm_const_tensor: Array = None, current_stream: Stream = None,
+    ) -> None:
+        self._execute(locals())
+
+
+def grouped_gemm_dglu_wrapper_sm100(
+    a_tensor: Array, c_tensor: Array, sfa_tensor: Array, padded_offsets: Array, alpha_tensor: Array, beta_tensor: Array,
+    prob_tensor: Array, dprob_tensor: Array, b_tensor: Array = None, sfb_tensor: Array = None,
+    generate_dbias: bool = False, b_ptrs: Array = None, sfb_ptrs: Array = None, n: int | None = None,
+    b_dtype: DType = None, b_major: str = "k", norm_const_tensor: Array = None, acc_dtype: DType = None,
+    d_dtype: DType = None, cd_major: str = "n", mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16, sf_fp8_dtype_override: str | None = None, vector_f32: bool = False, m_aligned: int = 256,
+    discrete_col_sfd: bool = False, act_func: str = "dswiglu", linear_offset: float | None = None,
+    geglu_alpha: float = 1.702, glu_clamp_max: float = 7.0, glu_clamp_min: float = -7.0, situ_beta1: float = 4.0,
+    situ_beta2: float = 25.0, epilogue_op: str | None = None, use_dynamic_sched: bool = False,
+    use_single_group_runtime_offsets: bool = False, current_stream: Stream = None,
+) -> TupleDict:
+    """Allocates the results of `GroupedGemmDgluSm100` and computes them. `dprob_tensor` is added to."""
+    return DGLU.wrap(locals())
+
+
+def grouped_gemm_dglu_jax_sm100(
+    a_tensor: Array, c_tensor: Array, padded_offsets: Array, alpha_tensor: Array, beta_tensor: Array, b_ptrs: Array,
+    n: int, prob_tensor: Array, d_dtype: DType = cutlass.BFloat16, acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, vector_f32: bool = False,
+    act_func: str = "dswiglu", linear_offset: float | None = None, generate_dbias: bool = False,
+    use_dynamic_sched: bool = False,
+) -> tuple[Array, Array, Array]:
+    """Returns `(d_row, dprob, dbias)`. `b_ptrs` may also be the weights themselves, `(L, N, K)`."""
+    result = DGLU.wrap(stacked_weights(locals()))
+    return result["d_row_tensor"], result["dprob_tensor"], result["dbias_tensor"]
+
+
+class GroupedGemmDswigluSm100(FusionAPI):
+    """`GroupedGemmDgluSm100` for block-scaled inputs, dense weights and SwiGLU."""
+
+    fusion = DSWIGLU
+
+    def __init__(
+        self, sample_a: Array, sample_b: Array, sample_c: Array, sample_d_row: Array, sample_d_col: Array,
+        sample_sfa: Array, sample_sfb: Array, sample_padded_offsets: Array, sample_alpha: Array, sample_beta: Array,
+        sample_prob: Array, sample_dprob: Array, sample_sfd_row: Array = None, sample_sfd_col: Array = None,
+        sample_amax: Array = None, sample_norm_const: Array = None, acc_dtype: DType = None,
+        mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16,
+        vector_f32: bool = False, m_aligned: int = 256, discrete_col_sfd: bool = False, epilogue_op: str | None = None,
+    ) -> None:
+        super().__init__(locals())
+
+    def execute(
+        self, a_tensor: Array, b_tensor: Array, c_tensor: Array, d_row_tensor: Array, d_col_tensor: Array,
+        sfa_tensor: Array, sfb_tensor: Array, padded_offsets: Array, alpha_tensor: Array, beta_tensor: Array,
+        prob_tensor: Array, dprob_tensor: Array, sfd_row_tensor: Array = None, sfd_col_tensor: Array = None,
+        amax_tensor: Array = None, norm_const_tensor: Array = None, current_stream: Stream = None,
+    ) -> None:
+        self._execute(locals())
+
+
+def grouped_gemm_dswiglu_wrapper_sm100(
+    a_tensor: Array, b_tensor: Array, c_tensor: Array, sfa_tensor: Array, sfb_tensor: Array, padded_offsets: Array,
+    alpha_tensor: Array, beta_tensor: Array, prob_tensor: Array, norm_const_tensor: Array = None,
+    acc_dtype: DType = None, d_dtype: DType = None, cd_major: str = "n", mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16, vector_f32: bool = False, m_aligned: int = 256,
+    discrete_col_sfd: bool = False, epilogue_op: str | None = None, current_stream: Stream = None,
+    dprob_tensor_buf: Array = None, amax_tensor_buf: Array = None,
+) -> TupleDict:
+    """Allocates the results of `GroupedGemmDswigluSm100` and computes them. `dprob_tensor_buf` is cleared first."""
+    arguments = dict(locals(), clears_dprob=dprob_tensor_buf is not None)
+    for name in ("dprob_tensor", "amax_tensor"):
+        arguments[name] = arguments.pop(f"{name}_buf")
+    return DSWIGLU.wrap(arguments)
+
+
+grouped_gemm_dswiglu_jax_sm100 = grouped_gemm_dswiglu_wrapper_sm100
+
+
+class DiscreteGroupedGemmDswigluSm100(FusionAPI):
+    """`GroupedGemmDgluSm100` for block-scaled inputs and one weight pointer per expert."""
+
+    fusion = SCALED_DGLU
+
+    def __init__(
+        self, sample_a: Array, num_experts: int, b_shape: Shape, b_dtype: DType, sample_c: Array, sample_d_row: Array,
+        sample_d_col: Array, sample_sfa: Array, sample_padded_offsets: Array, sample_alpha: Array, sample_beta: Array,
+        sample_prob: Array, sample_dprob: Array, sample_dbias: Array = None, sample_sfd_row: Array = None,
+        sample_sfd_col: Array = None, sample_amax: Array = None, sample_norm_const: Array = None,
+        acc_dtype: DType = None, mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
+        sf_vec_size: int = 16, vector_f32: bool = False, m_aligned: int = 256, discrete_col_sfd: bool = False,
+        act_func: str = "dswiglu", b_major: str = "k", epilogue_op: str | None = None, use_dynamic_sched: bool = False,
+    ) -> None:
+        super().__init__(locals())
+
+    def execute(
+        self, a_tensor: Array, b_ptrs: Array, c_tensor: Array, d_row_tensor: Array, d_col_tensor: Array,
+        sfa_tensor: Array, sfb_ptrs: Array, padded_offsets: Array, alpha_tensor: Array, beta_tensor: Array,
+        prob_tensor: Array, dprob_tensor: Array, dbias_tensor: Array = None, sfd_row_tensor: Array = None,
+        sfd_col_tensor: Array = None, amax_tensor: Array = None, norm_const_tensor: Array = None,
+        linear_offset: float | None = None, geglu_alpha: float = 1.702, glu_clamp_max: float = 7.0,
+        glu_clamp_min: float = -7.0, current_stream: Stream = None,
+    ) -> None:
+        self._execute(locals())
+
+
+def discrete_grouped_gemm_dswiglu_wrapper_sm100(
+    a_tensor: Array, b_ptrs: Array, c_tensor: Array, sfa_tensor: Array, sfb_ptrs: Array, padded_offsets: Array,
+    alpha_tensor: Array, beta_tensor: Array, prob_tensor: Array, dprob_tensor: Array, n: int, b_dtype: DType,
+    generate_dbias: bool = False, norm_const_tensor: Array = None, acc_dtype: DType = None, d_dtype: DType = None,
+    cd_major: str = "n", mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16,
+    vector_f32: bool = False, m_aligned: int = 256, discrete_col_sfd: bool = False, act_func: str = "dswiglu",
+    b_major: str = "k", epilogue_op: str | None = None, linear_offset: float | None = None, geglu_alpha: float = 1.702,
+    glu_clamp_max: float = 7.0, glu_clamp_min: float = -7.0, use_dynamic_sched: bool = False,
+    current_stream: Stream = None,
+) -> TupleDict:
+    """Allocates the results of `DiscreteGroupedGemmDswigluSm100` and computes them. `dprob_tensor` is added to."""
+    return SCALED_DGLU.wrap(locals())
+
+
+def discrete_grouped_gemm_dswiglu_jax_sm100(
+    a_tensor: Array, b_ptrs: Array, c_tensor: Array, sfa_tensor: Array, sfb_ptrs: Array, padded_offsets: Array,
+    alpha_tensor: Array, beta_tensor: Array, prob_tensor: Array, norm_const_tensor: Array, n: int,
+    generate_dbias: bool = False, d_dtype: DType = cutlass.BFloat16, acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 32,
+    vector_f32: bool = False, discrete_col_sfd: bool = False, act_func: str = "dswiglu", epilogue_op: str | None = None,
+    linear_offset: float | None = None, geglu_alpha: float = 1.702, glu_clamp_max: float = 7.0,
+    glu_clamp_min: float = -7.0, use_dynamic_sched: bool = False,
+) -> dict[str, Array]:
+    """Returns the wrapper's results as a plain dict. The pointers may also be the weights and scales themselves."""
+    return dict(SCALED_DGLU.wrap(stacked_weights(locals())).items())

@@ -1,0 +1,187 @@
+"""Grouped GEMM with a gated activation, gate first. Its three names differ only in the arguments that they offer."""
+
+from functools import partial
+
+import cutlass
+
+from ..api_base import TupleDict
+from ..engine.call import Call
+from ..formats.dtypes import BF16, FP8, HALF, WIDE
+from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream, stacked_weights
+from .gates import GATED, activate, pre_activation
+from .products import NARROW, grouped_product, input_dtype, reject_discrete_options
+from .results import ANY_OUTPUT, quantizes, reject_scaled_options, store_amax, store_both_ways, store_result
+
+KEYS = ("c_tensor", "d_tensor", "d_col_tensor", "amax_tensor", "sfd_row_tensor", "sfd_col_tensor")
+
+
+def _define(call: Call, inputs: tuple[str, ...]) -> None:
+    e, scaling = grouped_product(call, inputs, gated=True)
+    reject_discrete_options(call)
+    if not scaling:
+        reject_scaled_options(e)
+    outputs = ANY_OUTPUT if scaling else WIDE
+    z = pre_activation(e)
+    y = activate(e, call.choice("act_func", GATED, "swiglu"), z) * e.per_row("prob_tensor", 1.0 if scaling else None)
+    if scaling or call.flag("generate_c"):
+        store_result(e, "c_tensor", e.output_dtype("c_tensor", "c_dtype", outputs, BF16), z)
+    dtype = e.output_dtype("d_tensor", "d_dtype", outputs, BF16)
+    mx = quantizes(e, ("sfd_row_tensor", "sfd_col_tensor"), input_dtype(e) in FP8)
+    store_both_ways(e, "d_tensor", dtype, y, scaling, mx, has_d_col=bool(scaling))
+    store_amax(e, y, (e.problem.groups, 1), bool(scaling) and dtype in HALF)
+    e.finish()
+
+
+GLU = Fusion(partial(_define, inputs=(*HALF, *NARROW)), *KEYS)
+SCALED_GLU = Fusion(partial(_define, inputs=NARROW), *KEYS)
+
+
+class GroupedGemmGluSm100(FusionAPI):
+    """Per expert, `c = alpha * a @ b.T + bias` and `d = act(gate, up) * prob`, for 16-bit or block-scaled inputs."""
+
+    fusion = GLU
+
+    def __init__(
+        self, sample_a: Array, sample_c: Array, sample_d: Array, sample_sfa: Array, sample_padded_offsets: Array,
+        sample_alpha: Array, sample_d_col: Array, sample_b: Array = None, sample_sfb: Array = None,
+        sample_bias: Array = None, num_experts: int | None = None, b_shape: Shape | None = None, b_dtype: DType = None,
+        sample_sfd_row: Array = None, sample_sfd_col: Array = None, sample_amax: Array = None,
+        sample_norm_const: Array = None, sample_prob: Array = None, acc_dtype: DType = None,
+        mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16,
+        sf_fp8_dtype_override: str | None = None, vector_f32: bool = False, m_aligned: int = 256,
+        discrete_col_sfd: bool = False, act_func: str = "swiglu", situ_beta1: float = 4.0, b_major: str = "k",
+        use_dynamic_sched: bool = False, use_single_group_runtime_offsets: bool = False, generate_c: bool = False,
+    ) -> None:
+        super().__init__(locals())
+
+    def execute(
+        self, a_tensor: Array, c_tensor: Array, d_tensor: Array, sfa_tensor: Array, padded_offsets: Array,
+        alpha_tensor: Array, b_tensor: Array = None, sfb_tensor: Array = None, bias_tensor: Array = None,
+        b_ptrs: Array = None, sfb_ptrs: Array = None, d_col_tensor: Array = None, sfd_row_tensor: Array = None,
+        sfd_col_tensor: Array = None, amax_tensor: Array = None, norm_const_tensor: Array = None,
+        prob_tensor: Array = None, linear_offset: float | None = None, geglu_alpha: float = 1.702,
+        glu_clamp_max: float = 7.0, glu_clamp_min: float = -7.0, situ_beta1: float = 4.0, situ_beta2: float = 25.0,
+        current_stream: Stream = None,
+    ) -> None:
+        if self._options["act_func"] == "situglu" and situ_beta1 == 4.0 != self._options["situ_beta1"]:
+            raise ValueError(f"situ_beta1 was {self._options['situ_beta1']} in the constructor; pass it to execute() too")
+        self._execute(locals())
+
+
+def grouped_gemm_glu_wrapper_sm100(
+    a_tensor: Array, sfa_tensor: Array, padded_offsets: Array, alpha_tensor: Array, b_tensor: Array = None,
+    sfb_tensor: Array = None, bias_tensor: Array = None, b_ptrs: Array = None, sfb_ptrs: Array = None,
+    n: int | None = None, b_dtype: DType = None, b_major: str = "k", norm_const_tensor: Array = None,
+    prob_tensor: Array = None, acc_dtype: DType = None, c_dtype: DType = None, d_dtype: DType = None,
+    cd_major: str = "n", mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16,
+    vector_f32: bool = False, m_aligned: int = 256, discrete_col_sfd: bool = False, act_func: str = "swiglu",
+    linear_offset: float | None = None, geglu_alpha: float = 1.702, glu_clamp_max: float = 7.0,
+    glu_clamp_min: float = -7.0, situ_beta1: float = 4.0, situ_beta2: float = 25.0, use_dynamic_sched: bool = False,
+    use_single_group_runtime_offsets: bool = False, current_stream: Stream = None, generate_c: bool = False,
+    sf_fp8_dtype_override: str | None = None,
+) -> TupleDict:
+    """Allocates the results of `GroupedGemmGluSm100` and computes them."""
+    return GLU.wrap(locals())
+
+
+def grouped_gemm_glu_jax_sm100(
+    a_tensor: Array, padded_offsets: Array, alpha_tensor: Array, b_ptrs: Array, n: int, prob_tensor: Array,
+    c_dtype: DType = cutlass.BFloat16, d_dtype: DType = cutlass.BFloat16, acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, vector_f32: bool = False,
+    act_func: str = "swiglu", linear_offset: float | None = None, generate_c: bool = False,
+    use_dynamic_sched: bool = False,
+) -> tuple[Array, Array]:
+    """Returns `(d, c)`. `b_ptrs` may also be the weights themselves, `(L, N, K)`."""
+    result = GLU.wrap(stacked_weights(locals()))
+    return result["d_tensor"], result["c_tensor"]
+
+
+class GroupedGemmSwigluSm100(FusionAPI):
+    """`GroupedGemmGluSm100` for block-scaled inputs, dense weights and SwiGLU."""
+
+    fusion = SCALED_GLU
+
+    def __init__(
+        self, sample_a: Array, sample_b: Array, sample_c: Array, sample_d: Array, sample_sfa: Array, sample_sfb: Array,
+        sample_padded_offsets: Array, sample_alpha: Array, sample_d_col: Array, sample_sfd_row: Array = None,
+        sample_sfd_col: Array = None, sample_amax: Array = None, sample_norm_const: Array = None,
+        sample_prob: Array = None, acc_dtype: DType = None, mma_tiler_mn: Pair = (256, 256),
+        cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16, vector_f32: bool = False, m_aligned: int = 256,
+        discrete_col_sfd: bool = False,
+    ) -> None:
+        super().__init__(locals())
+
+    def execute(
+        self, a_tensor: Array, b_tensor: Array, c_tensor: Array, d_tensor: Array, sfa_tensor: Array, sfb_tensor: Array,
+        padded_offsets: Array, alpha_tensor: Array, d_col_tensor: Array = None, sfd_row_tensor: Array = None,
+        sfd_col_tensor: Array = None, amax_tensor: Array = None, norm_const_tensor: Array = None,
+        prob_tensor: Array = None, current_stream: Stream = None,
+    ) -> None:
+        self._execute(locals())
+
+
+def grouped_gemm_swiglu_wrapper_sm100(
+    a_tensor: Array, b_tensor: Array, sfa_tensor: Array, sfb_tensor: Array, padded_offsets: Array, alpha_tensor: Array,
+    norm_const_tensor: Array = None, prob_tensor: Array = None, acc_dtype: DType = None, c_dtype: DType = None,
+    d_dtype: DType = None, cd_major: str = "n", mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16, vector_f32: bool = False, m_aligned: int = 256, discrete_col_sfd: bool = False,
+    current_stream: Stream = None,
+) -> TupleDict:
+    """Allocates the results of `GroupedGemmSwigluSm100` and computes them."""
+    return SCALED_GLU.wrap(locals())
+
+
+grouped_gemm_swiglu_jax_sm100 = grouped_gemm_swiglu_wrapper_sm100
+
+
+class DiscreteGroupedGemmSwigluSm100(FusionAPI):
+    """`GroupedGemmGluSm100` for block-scaled inputs and one weight pointer per expert."""
+
+    fusion = SCALED_GLU
+
+    def __init__(
+        self, sample_a: Array, num_experts: int, b_shape: Shape, b_dtype: DType, sample_c: Array, sample_d: Array,
+        sample_sfa: Array, sample_padded_offsets: Array, sample_alpha: Array, sample_d_col: Array,
+        sample_bias: Array = None, sample_sfd_row: Array = None, sample_sfd_col: Array = None,
+        sample_amax: Array = None, sample_norm_const: Array = None, sample_prob: Array = None, acc_dtype: DType = None,
+        mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16,
+        vector_f32: bool = False, m_aligned: int = 256, discrete_col_sfd: bool = False, act_func: str = "swiglu",
+        b_major: str = "k", use_dynamic_sched: bool = False,
+    ) -> None:
+        super().__init__(locals())
+
+    def execute(
+        self, a_tensor: Array, b_ptrs: Array, c_tensor: Array, d_tensor: Array, sfa_tensor: Array, sfb_ptrs: Array,
+        padded_offsets: Array, alpha_tensor: Array, bias_tensor: Array = None, d_col_tensor: Array = None,
+        sfd_row_tensor: Array = None, sfd_col_tensor: Array = None, amax_tensor: Array = None,
+        norm_const_tensor: Array = None, prob_tensor: Array = None, linear_offset: float | None = None,
+        geglu_alpha: float = 1.702, glu_clamp_max: float = 7.0, glu_clamp_min: float = -7.0,
+        current_stream: Stream = None,
+    ) -> None:
+        self._execute(locals())
+
+
+def discrete_grouped_gemm_swiglu_wrapper_sm100(
+    a_tensor: Array, b_ptrs: Array, sfa_tensor: Array, sfb_ptrs: Array, padded_offsets: Array, alpha_tensor: Array,
+    n: int, b_dtype: DType, bias_tensor: Array = None, norm_const_tensor: Array = None, prob_tensor: Array = None,
+    acc_dtype: DType = None, c_dtype: DType = None, d_dtype: DType = None, cd_major: str = "n",
+    mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16,
+    vector_f32: bool = False, m_aligned: int = 256, discrete_col_sfd: bool = False, act_func: str = "swiglu",
+    b_major: str = "k", linear_offset: float | None = None, geglu_alpha: float = 1.702, glu_clamp_max: float = 7.0,
+    glu_clamp_min: float = -7.0, use_dynamic_sched: bool = False, current_stream: Stream = None,
+) -> TupleDict:
+    """Allocates the results of `DiscreteGroupedGemmSwigluSm100` and computes them."""
+    return SCALED_GLU.wrap(locals())
+
+
+def discrete_grouped_gemm_swiglu_jax_sm100(
+    a_tensor: Array, b_ptrs: Array, sfa_tensor: Array, sfb_ptrs: Array, padded_offsets: Array, alpha_tensor: Array,
+    prob_tensor: Array, norm_const_tensor: Array, n: int, bias_tensor: Array = None, c_dtype: DType = cutlass.BFloat16,
+    d_dtype: DType = cutlass.BFloat16, acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None, sf_vec_size: int = 32, vector_f32: bool = False,
+    discrete_col_sfd: bool = False, act_func: str = "swiglu", linear_offset: float | None = None,
+    geglu_alpha: float = 1.702, glu_clamp_max: float = 7.0, glu_clamp_min: float = -7.0,
+    use_dynamic_sched: bool = False,
+) -> dict[str, Array]:
+    """Returns the wrapper's results as a plain dict. The pointers may also be the weights and scales themselves."""
+    return dict(SCALED_GLU.wrap(stacked_weights(locals())).items())

@@ -1,0 +1,212 @@
+"""Grouped GLU followed by a Hadamard transform of 16 tokens or 16 features, as NVFP4 training uses."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from ..api_base import TupleDict
+from ..engine.call import Call
+from ..engine.epilogue import Epilogue
+from ..engine.program import View
+from ..epilogue import blocks
+from ..epilogue.activations import silu
+from ..epilogue.blocks import HADAMARD_SIZE
+from ..epilogue.values import Value, block_max, clamp, minimum, round_to, swap, where
+from ..formats.dtypes import BF16, E4M3, FLOAT32_MAX, FP4, U8, WIDE
+from ..formats.layouts import COLUMNS, ROWS, GroupAtoms, GroupAtomViews, GroupTransposed, XorDiagonal, round_up
+from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream
+from .gates import GATED, activate, pre_activation
+from .products import NARROW, Scaling, grouped_product
+from .results import store_amax, store_quantized, store_result
+
+SCALE_ORDER = "FUSEMM_RHT_SCALE_ORDER"
+
+
+def _begin(call: Call, activations: tuple[str, ...]) -> tuple[Epilogue, Scaling, str, Value]:
+    name = call.choice("act_func", activations)
+    e, scaling = grouped_product(call, NARROW, gated=name != "srelu")
+    assert scaling
+    z = pre_activation(e)
+    store_result(e, "c_tensor", e.output_dtype("c_tensor", "c_dtype", WIDE, BF16), z)
+    return e, scaling, name, z
+
+
+def _custom_transform(e: Epilogue, x: Value) -> Value:
+    matrix = e.call.matrix("hadamard_tensor", WIDE, (HADAMARD_SIZE, HADAMARD_SIZE, 1))
+    diagonals = (e.load(replace(matrix, layout=XorDiagonal(distance=d), shape=e.shape())) for d in range(HADAMARD_SIZE))
+    return 0.25 * sum(round_to(entry, BF16) * swap(x, ROWS, d) for d, entry in enumerate(diagonals))  # type: ignore[return-value]
+
+
+def _amaxes(call: Call) -> None:
+    e, _, name, z = _begin(call, (*GATED, "srelu"))
+    y = activate(e, name, z) * e.per_row("prob_tensor")
+    dtype = e.output_dtype("d_tensor", "d_dtype", WIDE, BF16)
+    store_result(e, "d_tensor", dtype, y)
+    x = e.masked(round_to(round_to(y, dtype), BF16))
+    if call.has("hadamard_tensor") and call.array("hadamard_tensor").shape != (HADAMARD_SIZE,) * 2:
+        call.fail("hadamard_tensor", f"shape mismatch: expected (16, 16), got {call.array('hadamard_tensor').shape}")
+    custom = call.flag("use_tmem_post_rht_amax") and call.has("hadamard_tensor")
+    transformed = _custom_transform(e, x) if custom else blocks.hadamard(x, ROWS)
+    for key, value in (("amax_tensor", y), ("post_rht_amax_tensor", transformed)):
+        store_amax(e, value, (e.problem.groups, 1), True, name=key, start=0.0)
+    e.finish()
+
+
+def _limited_activation(e: Epilogue, name: str, z: Value) -> Value:
+    if name == "srelu":
+        return activate(e, name, z) * e.per_row("prob_tensor")
+    if e.call.has("glu_limit"):
+        z = clamp(z, -e.scalar("glu_limit", 0.0), e.scalar("glu_limit", 0.0))
+    gate, up = e.split(z)
+    y = up * silu(gate).value if name == "swiglu" else (up + 1.0) * silu(gate, 1.702).value
+    y = y * e.per_row("prob_tensor") * (e.scalar("glu_alpha", 1.0) if e.call.has("glu_alpha") else 1.0)
+    return where(abs(y) <= 0.0, 0.0, y)  # Or -0 would set the sign bit of an FP4 code.
+
+
+def _store_bf16_or_fp4(e: Epilogue, name: str, scales: str, option: str, x: Value, scaling: Scaling, norm: str) -> None:
+    if e.output_dtype(name, option, (BF16, FP4), BF16) == FP4:
+        store_quantized(e, name, scales, FP4, x, scaling, COLUMNS, e.scalar(norm, 1.0))
+    else:
+        e.call.forbid([scales], f"unless {name} is FP4")
+        store_result(e, name, BF16, x)
+
+
+def _store_columnwise(e: Epilogue, x: Value, scaling: Scaling) -> None:
+    """Each expert's block is stored transposed, so that it can be an operand of wgrad."""
+    call, (rows, width, _) = e.call, e.shape()
+    if call.allocating and call.dtype("rht_colwise_dtype", (*WIDE, *NARROW), FP4) != FP4:
+        call.fail("rht_colwise_dtype", "must be FP4", NotImplementedError)
+    if rows % 64:
+        call.fail("a_tensor", f"shape mismatch: a column-wise result needs a multiple of 64 rows, got {rows}")
+    padded = round_up(width, 128)
+    for name, dtypes, size in (("rht_colwise_tensor", (FP4, U8), rows * width // 2),
+                               ("sfrht_colwise_tensor", (E4M3,), rows * padded // 16)):
+        call.allocate(name, dtypes[0], (size,), fill=0 if call.functional else None)
+        call.compact(name, dtypes, (size,))
+        call.output(name)
+    norm = e.scalar("rht_norm_const", 1.0)
+    scale = round_to(block_max(abs(x), ROWS, 16) * (norm / 6.0), scaling.dtype)
+    codes = x * minimum(1.0 / (scale * (1.0 / norm)), FLOAT32_MAX)
+    order = GroupAtomViews if call.choice(SCALE_ORDER, ("atoms", "1.28"), "atoms") == "1.28" else GroupAtoms
+    e.store(View("rht_colwise_tensor", FP4, e.shape(), (width, 1, 0), GroupTransposed()), codes)
+    e.store(View("sfrht_colwise_tensor", scaling.dtype, (rows, padded, 1), (padded, 1, 0), order((16, 1))), scale)
+
+
+def _quantized(call: Call) -> None:
+    e, scaling, name, z = _begin(call, ("swiglu", "geglu", "srelu"))
+    x = e.masked(round_to(_limited_activation(e, name, z), BF16))
+    _store_bf16_or_fp4(e, "d_tensor", "sfd_tensor", "d_dtype", x, scaling._replace(block=16), "norm_const")
+    nvfp4 = Scaling((E4M3,), scaling.dtype if scaling.allocated == E4M3 else E4M3, 16)
+    for way in ("rowwise", "colwise"):
+        if not (call.has(f"rht_{way}_dtype") or call.has(f"rht_{way}_tensor")):
+            call.forbid([f"sfrht_{way}_tensor"], f"without rht_{way}_tensor")
+        elif way == "rowwise":
+            names = "rht_rowwise_tensor", "sfrht_rowwise_tensor", "rht_rowwise_dtype"
+            _store_bf16_or_fp4(e, *names, round_to(blocks.hadamard(x, COLUMNS), BF16), nvfp4, "rht_norm_const")
+        else:
+            _store_columnwise(e, round_to(blocks.hadamard(x, ROWS), BF16), nvfp4)
+    e.finish()
+
+
+def _with_scale_order(arguments: dict[str, Any]) -> dict[str, Any]:
+    return arguments | {SCALE_ORDER: os.environ.get(SCALE_ORDER)}
+
+
+HADAMARD = Fusion(_amaxes, "c_tensor", "d_tensor", "amax_tensor", "post_rht_amax_tensor")
+HADAMARD_QUANT = Fusion(
+    _quantized, "c_tensor", "d_tensor", "sfd_tensor", "rht_rowwise_tensor", "sfrht_rowwise_tensor",
+    "rht_colwise_tensor", "sfrht_colwise_tensor",
+)
+
+
+class GroupedGemmGluHadamardSm100(FusionAPI):
+    """`GroupedGemmGluSm100` that also finds the largest magnitude of `d` transformed down its rows."""
+
+    fusion = HADAMARD
+    optional = ("amax_tensor", "post_rht_amax_tensor")
+
+    def __init__(
+        self, sample_a: Array, sample_c: Array, sample_d: Array, sample_sfa: Array, sample_padded_offsets: Array,
+        sample_alpha: Array, sample_prob: Array, sample_b: Array = None, sample_sfb: Array = None,
+        num_experts: int | None = None, b_shape: Shape | None = None, b_dtype: DType = None, b_major: str = "k",
+        sample_amax: Array = None, sample_post_rht_amax: Array = None, sample_bias: Array = None,
+        sample_hadamard: Array = None, acc_dtype: DType = None, mma_tiler_mn: Pair = (256, 256),
+        cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16, vector_f32: bool = False, m_aligned: int = 256,
+        act_func: str = "swiglu", situ_beta1: float = 4.0, situ_beta2: float = 25.0, use_dynamic_sched: bool = False,
+        use_tmem_post_rht_amax: bool = False,
+    ) -> None:
+        super().__init__(locals())
+        self._check_weight_mode()
+
+    def execute(
+        self, a_tensor: Array, c_tensor: Array, d_tensor: Array, sfa_tensor: Array, padded_offsets: Array,
+        alpha_tensor: Array, prob_tensor: Array, b_tensor: Array = None, sfb_tensor: Array = None, b_ptrs: Array = None,
+        sfb_ptrs: Array = None, hadamard_tensor: Array = None, amax_tensor: Array = None,
+        post_rht_amax_tensor: Array = None, bias_tensor: Array = None, situ_beta1: float | None = None,
+        situ_beta2: float | None = None, current_stream: Stream = None,
+    ) -> None:
+        self._execute(locals())
+
+
+def grouped_gemm_glu_hadamard_wrapper_sm100(
+    a_tensor: Array, sfa_tensor: Array, padded_offsets: Array, alpha_tensor: Array, prob_tensor: Array,
+    b_tensor: Array = None, sfb_tensor: Array = None, b_ptrs: Array = None, sfb_ptrs: Array = None,
+    n: int | None = None, b_dtype: DType = None, b_major: str = "k", bias_tensor: Array = None, acc_dtype: DType = None,
+    c_dtype: DType = None, d_dtype: DType = None, cd_major: str = "n", mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16, vector_f32: bool = False, m_aligned: int = 256,
+    act_func: str = "swiglu", situ_beta1: float = 4.0, situ_beta2: float = 25.0, use_dynamic_sched: bool = False,
+    use_tmem_post_rht_amax: bool = False, current_stream: Stream = None,
+) -> TupleDict:
+    """Allocates the results of `GroupedGemmGluHadamardSm100`, both maxima as zeros, and computes them."""
+    return HADAMARD.wrap(locals())
+
+
+grouped_gemm_glu_hadamard_jax_sm100 = grouped_gemm_glu_hadamard_wrapper_sm100
+
+
+class GroupedGemmGluHadamardQuantSm100(FusionAPI):
+    """Grouped GLU that stores its result, and Hadamard transforms of it, as BF16 or NVFP4."""
+
+    fusion = HADAMARD_QUANT
+
+    def __init__(
+        self, sample_a: Array, sample_c: Array, sample_d: Array, sample_sfa: Array, sample_padded_offsets: Array,
+        sample_alpha: Array, sample_prob: Array, sample_b: Array = None, sample_sfb: Array = None,
+        num_experts: int | None = None, b_shape: Shape | None = None, b_dtype: DType = None, b_major: str = "k",
+        sample_sfd: Array = None, sample_rht_rowwise: Array = None, sample_sfrht_rowwise: Array = None,
+        sample_rht_colwise: Array = None, sample_sfrht_colwise: Array = None, sample_bias: Array = None,
+        acc_dtype: DType = None, mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
+        sf_vec_size: int = 16, sf_fp8_dtype_override: str | None = None, vector_f32: bool = False, m_aligned: int = 256,
+        act_func: str = "swiglu", use_dynamic_sched: bool = False, glu_alpha: float | None = None,
+        glu_limit: float | None = None,
+    ) -> None:
+        super().__init__(locals())
+        self._check_weight_mode()
+        self._options = _with_scale_order(self._options)
+
+    def execute(
+        self, a_tensor: Array, c_tensor: Array, d_tensor: Array, sfa_tensor: Array, padded_offsets: Array,
+        alpha_tensor: Array, prob_tensor: Array, b_tensor: Array = None, sfb_tensor: Array = None, b_ptrs: Array = None,
+        sfb_ptrs: Array = None, sfd_tensor: Array = None, rht_rowwise_tensor: Array = None,
+        sfrht_rowwise_tensor: Array = None, rht_colwise_tensor: Array = None, sfrht_colwise_tensor: Array = None,
+        bias_tensor: Array = None, norm_const: float = 1.0, rht_norm_const: float = 1.0, current_stream: Stream = None,
+    ) -> None:
+        self._execute(locals())
+
+
+def grouped_gemm_glu_hadamard_quant_wrapper_sm100(
+    a_tensor: Array, sfa_tensor: Array, padded_offsets: Array, alpha_tensor: Array, prob_tensor: Array,
+    b_tensor: Array = None, sfb_tensor: Array = None, b_ptrs: Array = None, sfb_ptrs: Array = None,
+    n: int | None = None, b_dtype: DType = None, b_major: str = "k", bias_tensor: Array = None, acc_dtype: DType = None,
+    c_dtype: DType = None, d_dtype: DType = None, cd_major: str = "n", rht_rowwise_dtype: DType = None,
+    rht_colwise_dtype: DType = None, glu_alpha: float | None = None, glu_limit: float | None = None,
+    norm_const: float = 1.0, rht_norm_const: float = 1.0, mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16, sf_fp8_dtype_override: str | None = None,
+    vector_f32: bool = False, m_aligned: int = 256, act_func: str = "swiglu", use_dynamic_sched: bool = False,
+    current_stream: Stream = None,
+) -> TupleDict:
+    """Allocates the requested results of `GroupedGemmGluHadamardQuantSm100` and computes them."""
+    return HADAMARD_QUANT.wrap(_with_scale_order(locals()))
+
+
+grouped_gemm_glu_hadamard_quant_jax_sm100 = grouped_gemm_glu_hadamard_quant_wrapper_sm100

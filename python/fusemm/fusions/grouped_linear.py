@@ -1,0 +1,135 @@
+"""Grouped GEMM with no activation: for 16-bit inputs, and block-scaled with quantised results."""
+
+import cutlass
+
+from ..api_base import TupleDict
+from ..engine.call import Call
+from ..engine.epilogue import Epilogue
+from ..epilogue.values import Operand, Value
+from ..formats.dtypes import BF16, FP8, HALF, WIDE
+from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream, stacked_weights
+from .products import NARROW, grouped_product, input_dtype, reject_discrete_options
+from .results import ANY_OUTPUT, quantizes, store_amax, store_both_ways, store_result
+
+
+def _linear(e: Epilogue, prob: Operand) -> tuple[Value, Value]:
+    """C and Y. With a bias, `prob` weighs only the bias: the rows of A are expected to carry it already."""
+    product = e.acc * (e.per_group("alpha_tensor") * e.per_row("row_scale_tensor", 1.0))
+    if not e.call.has("bias_tensor"):
+        return product, product * prob
+    y = product + e.per_column("bias_tensor") * prob
+    return y, y
+
+
+def _plain(call: Call) -> None:
+    e, _ = grouped_product(call, HALF)
+    reject_discrete_options(call)
+    c, y = _linear(e, e.per_row("prob_tensor"))
+    store_result(e, "d_tensor", e.output_dtype("d_tensor", "d_dtype", WIDE, BF16), y)
+    if call.flag("generate_c"):
+        store_result(e, "c_tensor", e.output_dtype("c_tensor", "c_dtype", WIDE, BF16), c)
+    e.finish()
+
+
+def _quant(call: Call) -> None:
+    e, scaling = grouped_product(call, NARROW)
+    _, y = _linear(e, e.per_row("prob_tensor", 1.0))
+    dtype = e.output_dtype("d_tensor", "d_dtype", ANY_OUTPUT, BF16)
+    mx = quantizes(e, ("sfd_row_tensor", "sfd_col_tensor"), input_dtype(e) in FP8 and dtype in NARROW, drops_norm=True)
+    store_both_ways(e, "d_tensor", dtype, y, scaling, mx, has_d_col=dtype in NARROW)
+    store_amax(e, y, (e.problem.groups, 1), dtype in HALF)
+    e.finish()
+
+
+PLAIN = Fusion(_plain, "d_tensor", "c_tensor")
+QUANT = Fusion(_quant, "d_tensor", "d_col_tensor", "amax_tensor", "sfd_row_tensor", "sfd_col_tensor")
+
+
+class GroupedGemmSm100(FusionAPI):
+    """Per expert, `d = alpha * (a @ b.T) * prob`; with a bias, `d = alpha * (a @ b.T) + prob * bias`."""
+
+    fusion = PLAIN
+
+    def __init__(
+        self, sample_a: Array, sample_c: Array, sample_d: Array, sample_padded_offsets: Array, sample_alpha: Array,
+        sample_b: Array = None, sample_bias: Array = None, sample_prob: Array = None, num_experts: int | None = None,
+        b_shape: Shape | None = None, b_dtype: DType = None, acc_dtype: DType = None, mma_tiler_mn: Pair = (256, 256),
+        cluster_shape_mn: Pair | None = None, vector_f32: bool = False, m_aligned: int = 256, generate_c: bool = False,
+        b_major: str = "k", use_dynamic_sched: bool = False,
+    ) -> None:
+        super().__init__(locals())
+
+    def execute(
+        self, a_tensor: Array, c_tensor: Array, d_tensor: Array, padded_offsets: Array, alpha_tensor: Array,
+        b_tensor: Array = None, b_ptrs: Array = None, bias_tensor: Array = None, prob_tensor: Array = None,
+        current_stream: Stream = None,
+    ) -> None:
+        self._execute(locals())
+
+
+def grouped_gemm_wrapper_sm100(
+    a_tensor: Array, padded_offsets: Array, alpha_tensor: Array, b_tensor: Array = None, bias_tensor: Array = None,
+    b_ptrs: Array = None, n: int | None = None, b_dtype: DType = None, b_major: str = "k", prob_tensor: Array = None,
+    acc_dtype: DType = None, c_dtype: DType = None, d_dtype: DType = None, c_tensor: Array = None,
+    d_tensor: Array = None, cd_major: str = "n", mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
+    vector_f32: bool = False, m_aligned: int = 256, generate_c: bool = False, use_dynamic_sched: bool = False,
+    current_stream: Stream = None,
+) -> TupleDict:
+    """Allocates the results of `GroupedGemmSm100` that were not given, and computes them."""
+    return PLAIN.wrap(locals())
+
+
+def grouped_gemm_jax_sm100(
+    a_tensor: Array, padded_offsets: Array, alpha_tensor: Array, b_ptrs: Array, n: int, prob_tensor: Array,
+    c_dtype: DType = cutlass.BFloat16, d_dtype: DType = cutlass.BFloat16, acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, vector_f32: bool = False,
+    generate_c: bool = False, use_dynamic_sched: bool = False,
+) -> tuple[Array, ...]:
+    """Returns `(d, c)`. `b_ptrs` may also be the weights themselves, `(L, N, K)`."""
+    return tuple(PLAIN.wrap(stacked_weights(locals())))
+
+
+class GroupedGemmQuantSm100(FusionAPI):
+    """`GroupedGemmSm100` for block-scaled inputs, with a scale per row, amax, and MX results."""
+
+    fusion = QUANT
+
+    def __init__(
+        self, sample_a: Array, sample_sfa: Array, sample_padded_offsets: Array, sample_alpha: Array, sample_d: Array,
+        sample_d_col: Array = None, sample_b: Array = None, sample_sfb: Array = None, sample_bias: Array = None,
+        num_experts: int | None = None, b_shape: Shape | None = None, b_dtype: DType = None,
+        sample_sfd_row: Array = None, sample_sfd_col: Array = None, sample_amax: Array = None,
+        sample_norm_const: Array = None, sample_prob: Array = None, sample_row_scale: Array = None,
+        acc_dtype: DType = None, mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
+        sf_vec_size: int = 16, sf_fp8_dtype_override: str | None = None, vector_f32: bool = False, m_aligned: int = 256,
+        discrete_col_sfd: bool = False, b_major: str = "k", use_dynamic_sched: bool = False,
+        use_single_group_runtime_offsets: bool = False,
+    ) -> None:
+        super().__init__(locals())
+        self._check_weight_mode()
+
+    def execute(
+        self, a_tensor: Array, sfa_tensor: Array, padded_offsets: Array, alpha_tensor: Array, d_tensor: Array,
+        b_tensor: Array = None, sfb_tensor: Array = None, bias_tensor: Array = None, b_ptrs: Array = None,
+        sfb_ptrs: Array = None, d_col_tensor: Array = None, sfd_row_tensor: Array = None, sfd_col_tensor: Array = None,
+        amax_tensor: Array = None, norm_const_tensor: Array = None, prob_tensor: Array = None,
+        row_scale_tensor: Array = None, current_stream: Stream = None,
+    ) -> None:
+        self._execute(locals())
+
+
+def grouped_gemm_quant_wrapper_sm100(
+    a_tensor: Array, sfa_tensor: Array, padded_offsets: Array, alpha_tensor: Array, b_tensor: Array = None,
+    sfb_tensor: Array = None, bias_tensor: Array = None, b_ptrs: Array = None, sfb_ptrs: Array = None,
+    n: int | None = None, b_dtype: DType = None, b_major: str = "k", norm_const_tensor: Array = None,
+    prob_tensor: Array = None, row_scale_tensor: Array = None, acc_dtype: DType = None, d_dtype: DType = None,
+    d_tensor: Array = None, cd_major: str = "n", mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16, sf_fp8_dtype_override: str | None = None, vector_f32: bool = False, m_aligned: int = 256,
+    discrete_col_sfd: bool = False, use_dynamic_sched: bool = False, use_single_group_runtime_offsets: bool = False,
+    current_stream: Stream = None,
+) -> TupleDict:
+    """Allocates the results of `GroupedGemmQuantSm100` that were not given, and computes them."""
+    return QUANT.wrap(locals())
+
+
+grouped_gemm_quant_jax_sm100 = grouped_gemm_quant_wrapper_sm100

@@ -1,0 +1,93 @@
+"""Results that several fusions have in common: plain tiles, block-quantised tiles and maxima."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..engine.call import GROUPS, padded_depth
+from ..engine.epilogue import Epilogue
+from ..engine.program import View
+from ..epilogue import blocks
+from ..epilogue.values import Value
+from ..formats.dtypes import F32, FP4, FP8, WIDE
+from ..formats.layouts import ATOM_ROWS, COLUMNS, ROWS, GroupAtoms, round_up
+from .products import Scaling
+
+ANY_OUTPUT = (*WIDE, *FP8, FP4)
+
+
+def result_view(e: Epilogue, name: str, dtype: str, value: Value) -> View:
+    option = next(filter(e.call.has, ("cd_major", "c_major", "d_major")), "cd_major")
+    return e.output_view(name, dtype, len(value.parts) == 2, e.call.choice(option, ("n", "m"), "n"))
+
+
+def store_result(e: Epilogue, name: str, dtype: str, value: Value) -> None:
+    e.store(result_view(e, name, dtype, value), value)
+
+
+def scales_view(e: Epilogue, name: str, scaling: Scaling, axis: int, wide: bool) -> View:
+    """The scales of a result's blocks along `axis`. The view includes the atoms' unused columns, which become zero."""
+    call, (rows, width, groups) = e.call, e.shape(wide)
+    shape = (rows, width, groups) if axis == COLUMNS else (width, rows, groups)
+    call.allocate_scales(name, scaling.allocated, shape, scaling.block)
+    view = call.scales(name, scaling.stored, scaling.dtype, shape, scaling.block)
+    call.output(name)
+    if axis == COLUMNS:
+        return replace(view, shape=(rows, padded_depth(width, scaling.block), groups))
+    view = replace(view.transposed(), shape=(rows, round_up(width, ATOM_ROWS), groups))
+    if call.flag("discrete_col_sfd"):
+        return replace(view, strides=(view.shape[1], 1, 0), layout=GroupAtoms((scaling.block, 1)))
+    return view
+
+
+def store_quantized(e: Epilogue, name: str, scales: str, dtype: str, value: Value, scaling: Scaling, axis: int,
+                    norm: Value) -> None:
+    codes, scale = blocks.quantize(e.masked(value), dtype, scaling.dtype, axis, scaling.block, norm)
+    store_result(e, name, dtype, codes)
+    e.store(scales_view(e, scales, scaling, axis, len(value.parts) == 2), scale)
+
+
+def quantizes(e: Epilogue, scales: Sequence[str], in_wrapper: bool, *, drops_norm: bool = False) -> bool:
+    """A wrapper decides from the dtypes; a class quantises when it is given the scales and `norm_const`."""
+    call, names = e.call, [*scales, "norm_const_tensor"]
+    if not call.allocating:
+        for name in names if any(map(call.has, names)) else ():
+            if not call.has(name):
+                call.fail(name, f"is required: {', '.join(names)} go together")
+        return call.has(names[0])
+    if in_wrapper and not call.has("norm_const_tensor"):
+        call.fail("norm_const_tensor", "is required when FP8 inputs are used, or an output is block-quantised")
+    if not in_wrapper and not drops_norm:
+        call.forbid(["norm_const_tensor"], "as no output is quantised")
+    return in_wrapper
+
+
+def store_both_ways(e: Epilogue, name: str, dtype: str, value: Value, scaling: Scaling | None, quantized: bool,
+                    has_d_col: bool) -> None:
+    """A grouped fusion's main result: as it is, or quantised once along rows and once along columns."""
+    if quantized and scaling:
+        norm = e.single("norm_const_tensor")
+        store_quantized(e, name, "sfd_row_tensor", dtype, value, scaling, COLUMNS, norm)
+        store_quantized(e, "d_col_tensor", "sfd_col_tensor", dtype, value, scaling, ROWS, norm)
+        return
+    store_result(e, name, dtype, value)
+    if has_d_col and e.call.allocating:  # Nothing is written to it, but callers expect the key to hold an array.
+        e.call.allocate_matrix("d_col_tensor", dtype, e.shape(len(value.parts) == 2), fill=0 if e.call.functional else None)
+        e.call.output("d_col_tensor")
+
+
+def store_amax(e: Epilogue, value: Value, shape: Sequence[int], in_wrapper: bool, *, name: str = "amax_tensor",
+               start: float = float("-inf")) -> None:
+    """`shape` is (groups, sides of the value, ...), or all ones for a single maximum."""
+    call = e.call
+    if in_wrapper:
+        call.allocate(name, F32, shape, fill=start)
+    if call.has(name):
+        e.raise_amax(call.vector(name, (F32,), (GROUPS, shape[0]), (COLUMNS, len(value.parts))), value)
+        call.output(name)
+
+
+def reject_scaled_options(e: Epilogue) -> None:
+    names = ("d_col_tensor", "sfd_row_tensor", "sfd_col_tensor", "amax_tensor", "norm_const_tensor")
+    e.call.forbid(names, "with 16-bit inputs")
+    if e.call.flag("discrete_col_sfd"):
+        e.call.fail("discrete_col_sfd", "needs FP8 or FP4 inputs")

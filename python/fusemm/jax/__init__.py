@@ -1,0 +1,12 @@
+"""fusemm in JAX: `call` runs any CuTeDSL function inside XLA. The fusions themselves take JAX arrays directly."""
+
+from .._optional import require
+
+require("jax", (0, 5))
+
+from cutlass.jax import TensorSpec  # noqa: E402
+
+from . import pytrees  # noqa: E402, F401
+from .calls import call, gemm_operand_spec, neg_inf_init, row_major_desc, sf_atom_spec, zeros_init  # noqa: E402
+
+__all__ = ["TensorSpec", "call", "gemm_operand_spec", "neg_inf_init", "row_major_desc", "sf_atom_spec", "zeros_init"]

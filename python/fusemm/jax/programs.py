@@ -1,0 +1,79 @@
+"""Runs a program inside XLA: as custom calls on a GPU, and as one callback to the host back end on a CPU."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..backends.cute.lowering import Lowering
+from ..backends.host import evaluator
+from ..engine.program import Program, Tiles
+from ..formats.dtypes import FP4, U8
+from ..runtime.compiler import lower_for_device
+from . import launches
+
+Arrays = dict[str, Any]
+Scalars = tuple[tuple[str, float], ...]
+
+
+def _shapes(program: Program) -> dict[str, jax.ShapeDtypeStruct]:
+    return {
+        name: jax.ShapeDtypeStruct(buffer.shape, np.dtype(U8 if buffer.dtype == FP4 else buffer.dtype))
+        for name, buffer in program.allocations.items()
+    }
+
+
+def _tile_steps(program: Program) -> list[Tiles]:
+    return [step for step in program.steps if isinstance(step, Tiles)]
+
+
+def on_host(program: Program, scalars: Scalars, given: Arrays) -> Arrays:
+    shapes = _shapes(program)
+
+    def callback(inputs: Arrays) -> Arrays:
+        arrays = {name: (np.array if name in program.outputs else np.asarray)(x, order="C") for name, x in inputs.items()}
+        arrays |= {name: np.empty(shape.shape, shape.dtype) for name, shape in shapes.items()}
+        evaluator.run(program, {name: array.ctypes.data for name, array in arrays.items()}, dict(scalars))
+        return {name: arrays[name] for name in program.outputs}
+
+    results = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in (given | shapes).items() if name in program.outputs}
+    return jax.pure_callback(callback, results, given, vmap_method="sequential")
+
+
+def on_gpu(program: Program, lowering: Lowering, scalars: Scalars, given: Arrays) -> Arrays:
+    shapes = _shapes(program) | {name: jax.ShapeDtypeStruct((size,), np.uint8) for name, size in lowering.scratch.items()}
+    pointers = {view.buffer for step in _tile_steps(program) for view in step.views.values() if view.indirect}
+    values = dict(given)
+    for launch in lowering.launches:
+        for name in set(launch.buffers.values()) - launch.writes - set(values):  # Empty, so that nothing wrote it.
+            values[name] = jnp.zeros(shapes[name].shape, shapes[name].dtype)
+        launches.run(launch, lowering.target.arch, values, shapes, dict(scalars), bool(pointers & launch.writes))
+    return {name: values[name] if name in values else jnp.zeros(shapes[name].shape, shapes[name].dtype) for name in program.outputs}
+
+
+def _first_gpu() -> Any:
+    return next((device for device in jax.local_devices() if device.platform == "gpu"), None)
+
+
+class XlaRunner:
+    def __init__(self, program: Program, idle_clusters: int, device_type: str | None) -> None:
+        self.program, self._idle_clusters, self._device_type = program, idle_clusters, device_type
+        self._late = [name for step in _tile_steps(program) for name, value in step.scalars.items() if value is None]
+        self._jitted = jax.jit(self._trace, static_argnums=0)
+
+    def __call__(self, arguments: Mapping[str, Any], stream: int | None) -> Arrays:
+        if stream is not None:
+            raise ValueError("stream must be None with JAX arrays, whose work runs on XLA's stream")
+        scalars = tuple((name, float(arguments[name])) for name in self._late)
+        return self._jitted(scalars, {name: arguments[name] for name in self.program.given})
+
+    def _trace(self, scalars: Scalars, given: Arrays) -> Arrays:
+        host, gpu = partial(on_host, self.program, scalars), _first_gpu()
+        if gpu is None or self._device_type == "cpu":
+            return host(given)
+        # Inside jit, only XLA knows where the arrays will be.
+        lowering = lower_for_device(self.program, gpu.local_hardware_id, self._idle_clusters)
+        return jax.lax.platform_dependent(given, cpu=host, cuda=partial(on_gpu, self.program, lowering, scalars))

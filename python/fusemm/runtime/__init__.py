@@ -1,0 +1,1 @@
+"""Device facts, the compile cache and launches."""

@@ -1,0 +1,76 @@
+"""Compiled code on disk, shared by threads and processes. Any fault in it costs a recompile and nothing else."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import cutlass
+
+logger = logging.getLogger("fusemm")
+
+_DIGEST_BYTES = 32
+_KERNEL_SOURCES = ("backends/cute", "epilogue", "formats", "runtime", "jax")
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("FUSEMM_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "fusemm"
+
+
+@cache
+def _toolchain() -> bytes:
+    """Everything besides an entry's description that shapes its code."""
+    package = Path(__file__).parent.parent
+    switches = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
+    facts = (cutlass.__version__, str(getattr(cutlass, "CUDA_VERSION", "")), platform.machine(), switches)
+    sources = [path.read_bytes() for folder in _KERNEL_SOURCES for path in sorted((package / folder).glob("*.py"))]
+    return hashlib.sha256(b"\0".join([repr(facts).encode(), *sources])).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    digest, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return payload if hashlib.sha256(payload).digest() == digest else None
+
+
+@contextmanager
+def _exclusive(path: Path) -> Iterator[None]:
+    """A lock that the system frees if its holder dies. Without a writable folder there is nothing to protect."""
+    descriptor = None
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path.with_suffix(".lock"), os.O_CREAT | os.O_RDWR, 0o666)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def fetch(description: str, build: Callable[[], bytes]) -> bytes:
+    """The bytes stored for `description`, built by only one of those who ask at once."""
+    path = directory() / hashlib.sha256(_toolchain() + description.encode()).hexdigest()
+    if (payload := _read(path)) is not None:
+        return payload
+    with _exclusive(path):
+        if (payload := _read(path)) is None:
+            logger.info("compiling %s", description)
+            payload = build()
+            try:
+                unfinished = path.with_suffix(".part")
+                unfinished.write_bytes(hashlib.sha256(payload).digest() + payload)
+                unfinished.replace(path)
+            except OSError as error:
+                logger.warning("compiled kernels cannot be saved (%s); set FUSEMM_CACHE_DIR to a writable folder", error)
+    return payload

@@ -1,0 +1,39 @@
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+import pytest
+from libraries import library
+
+from fusemm.runtime import device
+
+HAS_GPU = device.count() > 0 and device.facts(0).capability in device.ARCHITECTURES
+
+
+def _libraries(*names):
+    return [pytest.param(name, marks=[pytest.mark.gpu] * name.endswith("cuda")) for name in names]
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without a GPU its tests are deselected, so that any skip in a report means something."""
+    if not HAS_GPU:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(params=_libraries("numpy", "torch-cpu", "jax-cpu", "torch-cuda", "jax-cuda"))
+def lib(request):
+    """Every array library on every back end."""
+    return library(request.param)
+
+
+@pytest.fixture(params=_libraries("numpy", "torch-cpu", "torch-cuda"))
+def mutable(request):
+    """Those that classes can write into."""
+    return library(request.param)
+
+
+@pytest.fixture(params=_libraries("cpu", "cuda"))
+def where(request):
+    return request.param
