@@ -10,7 +10,7 @@ from libraries import bits, class_of, construct, library
 
 import fusemm
 
-every_case = pytest.mark.parametrize("label", cases.CASES)
+every_case = pytest.mark.parametrize("label", list(cases.CASES))
 
 
 def live_bits(results, arguments):
@@ -89,6 +89,7 @@ def through_jax_entry_point(fusion, arguments):
         given |= {"n": len(given["b_tensor"])}
     renamed = {"b_tensor": "b_ptrs", "sfb_tensor": "sfb_ptrs"} if "b_tensor" not in parameters else {}
     implied = {"b_dtype", "dprob_tensor", "output_mode"} | ({"b_major"} if given.get("b_major") == "k" else set())
+    implied |= {"w_out_in"} if given.get("w_out_in") else set()
     names = {name: renamed.get(name, name) for name in given if name in parameters or name not in implied}
     return names if set(names.values()) <= set(parameters) else None
 
@@ -99,6 +100,8 @@ def test_jax_entry_point_matches_the_wrapper(where, fusion):
     for name, arguments in map(cases.build, cases.CASES):
         if name != fusion or tried == 3 or not (names := through_jax_entry_point(fusion, arguments)):
             continue
+        defaults = inspect.signature(function).parameters
+        arguments = {key: defaults[key].default for key in ("d_dtype",) if key in defaults} | arguments
         arguments |= {"dprob_tensor": None} if "dprob_tensor" in arguments and "dprob_tensor" not in names else {}
         (values, targets), parameters = jax.arguments(fusion, arguments), inspect.signature(function).parameters
         required = {key: None for key, parameter in parameters.items() if parameter.default is parameter.empty}

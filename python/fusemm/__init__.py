@@ -49,9 +49,11 @@ _EXPORTS = {
         "GemmProjRopeMxfp8Bf16InSm100", "GemmProjRopeMxfp8Mxfp8InSm100", "gemm_proj_rope_mxfp8_wrapper_sm100",
         "gemm_proj_rope_mxfp8_jax_sm100",
     ),
+    "layers.activation": ("Activation",),
+    "layers.api": ("linear", "mlp", "moe"),
     "quantization": ("QuantizedTensor", "dequantize", "quantize"),
 }
-_MODULES = ("api_base", "datatypes", "jax", "tensor_adapter")
+_MODULES = ("api_base", "datatypes", "jax", "tensor_adapter", "torch")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 

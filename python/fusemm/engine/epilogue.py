@@ -139,13 +139,14 @@ class Epilogue:
         problem = self.problem
         if problem.kind == "ragged_rows" and view.buffer in self.call.program.allocations:
             row_bytes = byte_size(view.dtype, view.shape[1])
-            self.call.program.steps.append(Fill(view.buffer, problem.rows, row_bytes, 0, problem.ends, problem.groups))
+            ends = None if problem.has_start else problem.ends
+            self.call.program.steps.append(Fill(view.buffer, problem.rows, row_bytes, 0, ends, problem.groups))
 
-    def finish(self) -> None:
+    def finish(self, *, tf32: bool = False) -> None:
         views = {name: view for view, name in self._views.items()}
         pairing = self._parts(self._wide_product)[0].pairing
         formula = Formula.record(self._results)
-        self.call.program.steps.append(Tiles(self.problem, formula, views, self._scalars, self.a, self.b, pairing))
+        self.call.program.steps.append(Tiles(self.problem, formula, views, self._scalars, self.a, self.b, pairing, tf32))
 
 
 def zero(call: Call, view: View) -> None:

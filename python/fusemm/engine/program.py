@@ -48,6 +48,9 @@ class Operand:
     scales: View | None = None
     gather: str | None = None  # Buffer of int32: where each position on the ragged axis is found in `values`.
 
+    def transposed(self) -> "Operand":
+        return Operand(self.values.transposed(), self.scales and self.scales.transposed(), self.gather)
+
 
 class Problem(NamedTuple):
     """The space that a formula runs over. `ends` names the running totals that split the ragged axis."""
@@ -58,6 +61,7 @@ class Problem(NamedTuple):
     groups: int = 1
     depth: int = 0
     ends: str | None = None
+    has_start: bool = False  # `ends` has one more entry in front: where the first group starts.
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,7 @@ class Tiles:
     a: Operand | None = None
     b: Operand | None = None
     pairing: Pairing = "single"  # How the rows of `b` pair up.
+    tf32: bool = False  # A GPU may keep only 10 bits of float32 operands, rather than 16.
 
     @property
     def reach(self) -> int:
@@ -95,7 +100,30 @@ class Fill:
     groups: int = 0
 
 
-Step = Tiles | Fill
+@dataclass(frozen=True)
+class Route:
+    """Sorts `tokens * top_k` choices by expert, stably. Those of no expert here go last, past the last end."""
+
+    ids: View
+    weights: View
+    experts: int
+    ends: str
+    sources: str  # The token of each sorted row.
+    sorted_weights: str
+    places: str  # The sorted row of each choice, or -1.
+
+
+@dataclass(frozen=True)
+class Combine:
+    """Row i of `target` becomes the sum, in order, of the rows `places[i, :count]` of `source`; -1 adds nothing."""
+
+    source: View
+    places: str
+    count: int
+    target: View
+
+
+Step = Tiles | Fill | Route | Combine
 
 
 class Buffer(NamedTuple):
@@ -120,5 +148,6 @@ class Program:
     given: list[str] = field(default_factory=list)  # The caller's arrays that it uses, outputs included.
     allocations: dict[str, Buffer] = field(default_factory=dict)
     outputs: list[str] = field(default_factory=list)  # Allocated or given.
+    idle_sms: int = 0
     positive_scalars: list[str] = field(default_factory=list)
     traits: dict[str, Any] = field(default_factory=dict)  # What a class's samples pin down, per array.

@@ -30,7 +30,7 @@ def _define(call: Call) -> None:
     else:
         store_result(e, "c_tensor", dtype, y)
     store_amax(e, y, (1, 1, 1), input_dtype(e) == FP4 and dtype == BF16)
-    e.finish()
+    e.finish(tf32=True)
 
 
 SWIGLU = Fusion(_define, "ab12_tensor", "c_tensor", "sfc_tensor", "amax_tensor")

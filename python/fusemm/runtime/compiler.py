@@ -25,7 +25,7 @@ _loading = threading.Lock()
 
 def lower_for_device(program: Program, index: int, idle_clusters: int) -> Lowering:
     facts = device.facts(index)
-    return Lowering(program.steps, Target(facts.arch, facts.sm_count), idle_clusters)
+    return Lowering(program.steps, Target(facts.arch, max(facts.sm_count - program.idle_sms, 2)), idle_clusters)
 
 
 def build_object(launch: Launch, arch: str, options: str = "") -> bytes:

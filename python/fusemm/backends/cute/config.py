@@ -13,14 +13,21 @@ ALTERNATING = Config(128, 192, pingpong=True)
 ALTERNATING_SQUARE = Config(128, 128, pingpong=True)
 THIN = Config(64, 128, pingpong=True)
 SMALL = Config(128, 64, pingpong=False)
-CONFIGS = (WIDE, TALL, SQUARE, ALTERNATING, ALTERNATING_SQUARE, THIN, SMALL)
+CONFIGS = (
+    WIDE, TALL, ALTERNATING, ALTERNATING_SQUARE, THIN,
+    Config(128, 256, False, tma_stores=False), Config(128, 256, False, rolled=True), Config(128, 256, False, cluster=1),
+    Config(128, 192, True, tma_stores=False),
+    Config(128, 128, True, tma_stores=False, rolled=True, load_depth=3), Config(128, 128, True, rolled=True),
+    Config(256, 192, False, walk=COLUMNS), Config(192, 128, True, walk=COLUMNS), Config(64, 256, True),
+    Config(64, 64, True),
+)
 
 
 def choose(plan_with: Callable[[Config], GemmPlan], problem: Problem, sm_count: int) -> GemmPlan:
     rows = problem.rows // problem.groups if problem.kind == "ragged_rows" else problem.rows
     ranking = [THIN] if rows <= ATOM else []
     if plan_with(WIDE).epilogue.staged_loads or problem.depth < 2048:
-        ranking += [ALTERNATING, ALTERNATING_SQUARE]
+        ranking += [Config(128, 128, True, rolled=True)]
     ranking += [WIDE, SQUARE, SMALL]
     return next(plan for plan in map(plan_with, ranking) if not plan.objection())
 

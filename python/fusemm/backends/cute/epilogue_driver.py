@@ -6,6 +6,7 @@ patches ahead.
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from cutlass import Float32, Int32, Int64
@@ -15,7 +16,7 @@ from ...formats.dtypes import BITS
 from ...formats.layouts import COLUMNS, ROWS
 from . import fragments
 from . import instructions as isa
-from .dsl import Scalar, as_bits, branches, least, ptx, quotient, when
+from .dsl import Scalar, Var, as_bits, branches, least, loop, ptx, quotient, select, when
 from .fragments import COLUMN_STEPS, ROW_STEPS, Fragment, lane_column, lane_row
 from .plan import STRIP, EpiloguePlan, Staging
 from .scheduler import Tile
@@ -32,7 +33,7 @@ def _store_box(bits: int) -> Box:
 def store_maps(plan: EpiloguePlan, args: Mapping[str, Any]) -> dict[str, TensorMap]:
     """Descriptors for the outputs that TMA can store. The driver uses whichever it finds among its arguments."""
     maps = {}
-    for name in dict(plan.staged_stores):
+    for name in dict.fromkeys(sink.tensor for sink in plan.staged_stores):
         access = plan.access[name]
         if BITS[access.dtype] >= 8 and not access.indirect:
             extents = (args[f"{name}.width"], args["rows"], args[f"{name}.groups"])
@@ -81,7 +82,7 @@ class EpilogueDriver:
         self.store_slots = shared + warp * staging.warp_bytes(plan)
         self.load_slots = self.store_slots + staging.stores * plan.slot_bytes
         self.exchange = shared + warps * staging.warp_bytes(plan)
-        self.uses_tma = any(f"{name}.map" in args for name, _ in plan.staged_stores)
+        self.uses_tma = any(f"{sink.tensor}.map" in args for sink in plan.staged_stores)
 
     def begin(self, tile: Tile, atom_rows: Sequence[Scalar], strip_row: Scalar) -> Callable[[Fetch], None]:
         """Starts the tile's loads. The warp's strips lie `strip_row` into each atom. Returns the rest of the work."""
@@ -92,69 +93,90 @@ class EpilogueDriver:
             ptx("cp.async.bulk.wait_group 0;")
 
 
+def _slot(number: Scalar, slots: int) -> Scalar:
+    return number % slots if isinstance(number, int) else number - quotient(number, slots) * slots
+
+
 class _TileEpilogue:
     def __init__(self, driver: EpilogueDriver, tile: Tile, atom_rows: Sequence[Scalar], strip_row: Scalar) -> None:
         self.driver, self.plan, self.tile, self.atom_rows = driver, driver.plan, tile, atom_rows
         self.tensors = {name: TensorIO(name, access, driver.args, tile) for name, access in self.plan.tensors}
-        self.runs = driver.tile_columns // RUN
-        self.patches = [
-            Patch(tile, tile.row + row + strip_row, tile.column + run * RUN)
-            for row in atom_rows for run in range(self.runs)
-        ]
-        self.batches = 0
+        self.runs, self.strip_row = driver.tile_columns // RUN, strip_row
         early = [(name, part) for name, part in self.plan.formula.details("load") if not self.plan.access[name].by_column]
         self.per_row = [
-            {(name, part): self.tensors[name].load_elements(part, patch) for name, part in early}
-            for patch in self.patches[:: self.runs]
+            {(name, part): self.tensors[name].load_elements(part, self._patch(atom * self.runs)) for name, part in early}
+            for atom in range(len(atom_rows))
         ]
         for number in range(driver.staging.loads):
             self._request(number)
 
+    def _patch(self, number: Scalar) -> Patch:
+        """Patches are numbered along each strip in turn. Those past the last have no rows."""
+        row, run = self.tile.row_end, number
+        for atom in reversed(range(len(self.atom_rows))):
+            inside = number < (atom + 1) * self.runs
+            row = select(inside, self.tile.row + self.atom_rows[atom] + self.strip_row, row)
+            run = select(inside, number - atom * self.runs, run)
+        return Patch(self.tile, row, self.tile.column + run * RUN)
+
     def finish(self, fetch: Fetch) -> None:
+        if self.driver.uses_tma:  # Slots restart with each tile.
+            ptx("cp.async.bulk.wait_group.read 0;")
         for atom, row in enumerate(self.atom_rows):
             with when(self.tile.row + row < self.tile.row_end):
                 self._run_strip(atom, fetch)
         if self.plan.staged_loads:
             isa.await_copies(0)  # Requests for skipped strips must land before the next tile reuses their slots.
 
+    def _fetch_at_run_time(self, fetch: Fetch, atom: int, run: Scalar, side: int) -> Fragment:
+        """Registers have no run-time index, so each run is a branch that copies its own."""
+        cells = fragments.each(Var, fetch(atom, 0, side))
+        for candidate in range(1, self.runs):
+            with when(run == candidate):
+                fragments.each(Var.set, cells, fetch(atom, candidate, side))
+        return fragments.each(Var.get, cells)
+
     def _run_strip(self, atom: int, fetch: Fetch) -> None:
-        totals: dict[Sink, list[Fragment]] = {}
-        for run in range(self.runs):
-            number = atom * self.runs + run
-            patch, loaded = self.patches[number], self.per_row[atom] | self._receive(number)
-            accumulator: Any = lambda side, run=run: fetch(atom, run, side)  # noqa: E731
-            staged = []
-            for sink, values in self.plan.formula.evaluate(
-                _PatchOperations(self.driver, self.tensors, patch, loaded, accumulator)
-            ):
+        rolled, first = self.driver.staging.rolled, self._patch(atom * self.runs)
+        totals = {sink: (Var(0.0), Var(0.0)) for sink in self.plan.formula.sinks if sink.kind in ("row_sum", "max")}
+        for run in loop(0, self.runs) if rolled else range(self.runs):
+            number, patch = atom * self.runs + run, first._replace(column=first.column + run * RUN)
+            accumulator = partial(self._fetch_at_run_time, fetch, atom, run) if rolled else partial(fetch, atom, run)
+            loaded, staged = self.per_row[atom] | self._receive(number), {}
+            operations = _PatchOperations(self.driver, self.tensors, patch, loaded, accumulator)
+            for sink, values in self.plan.formula.evaluate(operations):
                 tensor = self.tensors[sink.tensor]
-                if sink.kind == "column_sum":
+                if sink in totals:
+                    combine = fragments.larger if sink.kind == "max" else operator.add
+                    for total, row in zip(totals[sink], fragments.full(values), strict=True):
+                        total.set(combine(total.get(), fragments.fold(row, combine)))
+                elif sink.kind == "column_sum":
                     self._store_column_sums(tensor, sink.part, patch, values)
-                elif sink.kind != "store":
-                    totals[sink] = self._fold_rows(sink, fragments.full(values), totals.get(sink))
                 elif tensor.access.staged:
-                    staged.append((sink, values))
+                    staged[sink] = values
                 else:
                     tensor.store_elements(sink.part, patch, values)
-            self._store_staged(patch, staged)
+            batches = self.plan.store_batches
+            for index, batch in enumerate(batches):
+                self._store_batch(patch, number * len(batches) + index, batch, staged)
         for sink, rows in totals.items():
-            self._store_total(sink, self.patches[atom * self.runs], rows)
+            self._store_total(sink, first, [total.get() for total in rows])
 
-    def _load_panels(self, number: int) -> list[tuple[str, Part, Scalar]]:
-        panel, panels = self.driver.load_slots + number % self.driver.staging.loads * self.plan.load_bytes, []
+    def _load_panels(self, number: Scalar) -> list[tuple[str, Part, Scalar]]:
+        panel, panels = self.driver.load_slots + _slot(number, self.driver.staging.loads) * self.plan.load_bytes, []
         for name, part in self.plan.staged_loads:
             panels.append((name, part, panel))
             panel = panel + self.plan.access[name].panel_bytes
         return panels
 
-    def _request(self, number: int) -> None:
+    def _request(self, number: Scalar) -> None:
         if self.plan.staged_loads:
-            if number < len(self.patches):
+            with when(number < len(self.atom_rows) * self.runs):
                 for name, part, panel in self._load_panels(number):
-                    self.tensors[name].request_panel(part, self.patches[number], panel)
+                    self.tensors[name].request_panel(part, self._patch(number), panel)
             isa.commit_copies()
 
-    def _receive(self, number: int) -> dict[tuple[str, Part], Fragment]:
+    def _receive(self, number: Scalar) -> dict[tuple[str, Part], Fragment]:
         if not self.plan.staged_loads:
             return {}
         isa.await_copies(self.driver.staging.loads - 1)
@@ -164,36 +186,21 @@ class _TileEpilogue:
         self._request(number + self.driver.staging.loads)
         return loaded
 
-    def _store_staged(self, patch: Patch, results: list[tuple[Sink, Fragment]]) -> None:
-        batch: list[tuple[Sink, Fragment, int]] = []
-        used = 0
-        for sink, values in results:
-            size = self.plan.access[sink.tensor].panel_bytes
-            if used + size > self.plan.slot_bytes:
-                self._store_batch(patch, batch)
-                batch, used = [], 0
-            batch.append((sink, values, used))
-            used += size
-        if batch:
-            self._store_batch(patch, batch)
-
-    def _store_batch(self, patch: Patch, batch: list[tuple[Sink, Fragment, int]]) -> None:
+    def _store_batch(self, patch: Patch, number: Scalar, batch: Mapping[Sink, int], values: Mapping[Sink, Fragment]) -> None:
         driver, slots = self.driver, self.driver.staging.stores
-        slot = driver.store_slots + self.batches % slots * self.plan.slot_bytes
+        slot = driver.store_slots + _slot(number, slots) * self.plan.slot_bytes
         if driver.uses_tma:
-            # Slots restart with each tile, so its first batch waits for all that the last one left.
-            ptx(f"cp.async.bulk.wait_group.read {slots - 1 if self.batches else 0};")
-        self.batches += 1
+            ptx(f"cp.async.bulk.wait_group.read {slots - 1};")
         isa.sync_warp()
-        for sink, values, offset in batch:
-            self.tensors[sink.tensor].write_panel(slot + offset, values)
+        for sink, offset in batch.items():
+            self.tensors[sink.tensor].write_panel(slot + offset, values[sink])
         if driver.uses_tma:
             ptx("fence.proxy.async.shared::cta;")
         isa.sync_warp()
         # TMA clips at a tensor's edge only, so a patch that crosses a group's or a half's edge is stored by hand.
         whole = (patch.row + STRIP <= self.tile.row_end) & (patch.column + RUN <= Int32(driver.args["columns"]))
         for by_tma in branches(whole) if driver.uses_tma else [False]:
-            for sink, _, offset in batch:
+            for sink, offset in batch.items():
                 if by_tma and f"{sink.tensor}.map" in driver.args:
                     self._store_by_tma(sink, patch, slot + offset)
                 else:
@@ -207,12 +214,6 @@ class _TileEpilogue:
         with when(isa.elected()):
             corner = (tensor.first_column(sink.part, patch), patch.row, group)
             _store_box(tensor.bits).copy(args[f"{sink.tensor}.map"], corner, panel)
-
-    @staticmethod
-    def _fold_rows(sink: Sink, values: Fragment, before: list[Scalar] | None) -> list[Scalar]:
-        combine = fragments.larger if sink.kind == "max" else operator.add
-        rows = [fragments.fold(row, combine) for row in values]
-        return rows if before is None else list(map(combine, before, rows))
 
     def _store_total(self, sink: Sink, patch: Patch, rows: list[Scalar]) -> None:
         tensor = self.tensors[sink.tensor]

@@ -21,9 +21,9 @@ from .dsl import Scalar, Var, branches, greatest, loop, ptx, quotient, repeat_wh
 from .epilogue_driver import EpilogueDriver, store_maps
 from .fragments import Fragment, from_accumulator
 from .kernel import Geometry
-from .loaders import GATHER_THREADS, GatherLoader, TmaLoader
-from .plan import ATOM, CONSUMER_WARPS, CONTROL_BYTES, LINE_BYTES, STRIP, Config, GemmPlan
-from .scheduler import Scheduler, Tile
+from .loaders import GATHER_THREADS, GatherLoader, Loader, TmaLoader
+from .plan import ATOM, CONSUMER_WARPS, CONTROL_BYTES, LINE_BYTES, STRIP, Config, GemmPlan, Source
+from .scheduler import Assignment, Scheduler, Tile
 
 _TURN_BARRIER = 8  # And the next. Lower numbers are the epilogue's.
 _CONSUMER_THREADS = CONSUMER_WARPS * isa.WARP
@@ -42,11 +42,19 @@ class HopperGemm:
         return self.plan.config
 
     @property
-    def loaders(self) -> list[GatherLoader | TmaLoader]:
+    def passes(self) -> list[tuple[Loader, Loader]]:
+        """The loaders of A and B for each pass over the depth. Small products come first, so that they are not lost."""
         plan, config = self.plan, self.config
-        sides = (("a", plan.a, config.tile_m, False), ("b", plan.b, config.tile_n, plan.pairing == "halves"))
-        shared = (plan.kind == "ragged_depth", config.cluster)
-        return [(GatherLoader if side[1].gather else TmaLoader)(*side, *shared) for side in sides]
+
+        def loader(name: str, source: Source, extent: int, halves: bool, plane: str) -> Loader:
+            kind = GatherLoader if source.gather else TmaLoader
+            return kind(name, source, extent, halves, plan.kind == "ragged_depth", config.cluster, plane)
+
+        planes = [("low", "address"), ("address", "low")] * plan.split + [("address", "address")]
+        return [
+            (loader("a", plan.a, config.tile_m, False, a), loader("b", plan.b, config.tile_n, plan.pairing == "halves", b))
+            for a, b in planes
+        ]
 
     @property
     def epilogue_offset(self) -> int:
@@ -58,7 +66,7 @@ class HopperGemm:
 
     def prepare(self, args: Mapping[str, Any]) -> tuple[Geometry, dict[str, Any]]:
         maps = store_maps(self.plan.epilogue, args) if self.config.tma_stores else {}
-        for loader in self.loaders:
+        for loader in dict.fromkeys(loader for pair in self.passes for loader in pair):
             maps |= loader.tensor_maps(args)
         threads = GATHER_THREADS + _CONSUMER_THREADS
         return Geometry(args["blocks"], threads, self.control_offset + CONTROL_BYTES, self.config.cluster), maps
@@ -87,42 +95,43 @@ class HopperGemm:
                 ptx(f"setmaxnreg.inc.sync.aligned.u32 {consumer_registers};")
                 self._consume(args, records, stages, warp - 4)
 
-    def _stage_count(self, tile: Tile) -> Scalar:
+    def _pass_stages(self, tile: Tile) -> Scalar:
         """An empty group still takes one stage, all zeros."""
         depth = self.plan.tile_depth
         return greatest(quotient(tile.depth_end - tile.depth_start + (depth - 1), depth), 1)
+
+    def _stage_count(self, tile: Tile) -> Scalar:
+        return self._pass_stages(tile) * len(self.passes)
+
+    def _load_pass(self, args: Mapping[str, Any], stages: Stages, loaders: tuple[Loader, Loader], work: Assignment,
+                   rank: Scalar, warp: Scalar) -> None:
+        plan, config, (tile, shares_rows) = self.plan, self.config, work
+        first_b = tile.column * 2 if plan.pairing == "runs" else tile.column
+        starts = [loaders[0].begin(args, tile, tile.row, shares_rows, rank), loaders[1].begin(args, tile, first_b, ~shares_rows, rank)]
+        sides = list(zip(loaders, starts, (0, config.tile_m * LINE_BYTES), strict=True))
+        for step in loop(0, self._pass_stages(tile)):
+            stage, depth = shared_base() + stages.index.get() * config.stage_bytes, step * plan.tile_depth
+            stages.await_empty()
+            with when(warp == 0 if plan.gathers else True):
+                stages.expect(sum(loader.extent * LINE_BYTES for loader in loaders if not loader.source.gather))
+                for loader, start_copies, offset in sides:
+                    if not loader.source.gather:
+                        start_copies(stage + offset, depth, stages.full)
+            for loader, start_copies, offset in sides:
+                if loader.source.gather:
+                    start_copies(stage + offset, depth, stages.full)
+                    stages.arrive_after_copies()
+            stages.advance()
 
     def _produce(self, args: Mapping[str, Any], records: Records, stages: Stages, warp: Scalar) -> None:
         plan, config = self.plan, self.config
         block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
         rank = block & (config.cluster - 1)
         scheduler = Scheduler(plan.kind, config.tile_m, plan.tile_columns, config.cluster, config.walk, args)
-        tma_bytes = sum(loader.extent * LINE_BYTES for loader in self.loaders if not loader.source.gather)
-        work = scheduler.assignments(quotient(block, config.cluster), quotient(blocks, config.cluster), rank)
-        for tile, shares_rows in work:
-            records.publish(tile)
-            first_b = tile.column * 2 if plan.pairing == "runs" else tile.column
-            sides = zip(self.loaders, (tile.row, first_b), (shares_rows, ~shares_rows), (0, config.tile_m), strict=True)
-            issuers = [
-                (loader.source.gather, loader.begin(args, tile, first, shared, rank), line * LINE_BYTES)
-                for loader, first, shared, line in sides
-            ]
-
-            def issue(gathered: bool, step: Scalar, issuers: Any = issuers) -> None:
-                stage = shared_base() + stages.index.get() * config.stage_bytes
-                for gathers, start_copies, offset in issuers:
-                    if gathers == gathered:
-                        start_copies(stage + offset, step * plan.tile_depth, stages.full)
-
-            for step in loop(0, self._stage_count(tile)):
-                stages.await_empty()
-                with when(warp == 0 if plan.gathers else True):
-                    stages.expect(tma_bytes)
-                    issue(False, step)
-                if plan.gathers:
-                    issue(True, step)
-                    stages.arrive_after_copies()
-                stages.advance()
+        for work in scheduler.assignments(quotient(block, config.cluster), quotient(blocks, config.cluster), rank):
+            records.publish(work.tile)
+            for loaders in self.passes:
+                self._load_pass(args, stages, loaders, work, rank, warp)
         records.publish(None)
         # The other block's consumers signal our barriers, so this block must outlive them.
         for _ in loop(0, stages.count):

@@ -38,9 +38,12 @@ def scan(value: Scalar, combine: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
     return value
 
 
-def count_lanes(condition: Scalar) -> Scalar:
-    text = "{ .reg .pred p; setp.ne.s32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; popc.b32 $0, $0; }"
-    return ptx(text, condition, out=Int32)
+def ballot(condition: Scalar) -> Scalar:
+    return ptx("{ .reg .pred p; setp.ne.s32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }", condition, out=Int32)
+
+
+def count_bits(word: Scalar) -> Scalar:
+    return ptx("popc.b32 $0, $1;", word, out=Int32, pure=True)
 
 
 def elected() -> Scalar:

@@ -4,6 +4,7 @@ A stage holds swizzled 128-byte lines. A depth-major operand has one line per ro
 rows, with one line per step of depth.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -27,17 +28,25 @@ Issue = Callable[[Scalar, Scalar, Scalar], None]
 
 
 @dataclass(frozen=True)
-class Loader:
+class Loader(ABC):
     name: str
     source: Source
     extent: int  # Rows of the operand in a tile.
     halves: bool  # The second half of those rows lies `columns` further on.
     ragged_depth: bool
     cluster: int
+    plane: str = "address"  # The argument that holds its address.
 
     @property
     def bits(self) -> int:
         return BITS[self.source.dtype]
+
+    def tensor_maps(self, args: Mapping[str, Any]) -> dict[str, TensorMap]:
+        return {}
+
+    @abstractmethod
+    def begin(self, args: Mapping[str, Any], tile: Tile, first: Scalar, shared: Scalar, rank: Scalar) -> Issue:
+        """For the tile whose first row in this operand is `first`. If `shared`, the cluster's other block needs it too."""
 
     def _pieces(self, first: Scalar, args: Mapping[str, Any]) -> list[tuple[int, Scalar]]:
         """The tile's contiguous pieces: where each goes in the stage, and its first row in the operand."""
@@ -60,7 +69,7 @@ class TmaLoader(Loader):
         return boxes
 
     def _base(self, args: Mapping[str, Any]) -> Scalar:
-        return args[f"{self.name}.address"] & -16
+        return args[f"{self.name}.{self.plane}"] & -16
 
     def tensor_maps(self, args: Mapping[str, Any]) -> dict[str, TensorMap]:
         rows, stride = args[f"{self.name}.rows"], args[f"{self.name}.stride"]
@@ -74,14 +83,14 @@ class TmaLoader(Loader):
             extents, strides = [*extents, _FAR, _FAR], [stride, 128 // self.bits, 2**37 // self.bits]
         else:
             extents, strides = [*extents, args[f"{self.name}.groups"]], [stride, args[f"{self.name}.between"]]
-        return {f"{self.name}.{key}": box.map(self._base(args), extents, strides) for key, box in self._boxes().items()}
+        return {f"{self.name}.{self.plane}.{key}": box.map(self._base(args), extents, strides) for key, box in self._boxes().items()}
 
     def begin(self, args: Mapping[str, Any], tile: Tile, first: Scalar, shared: Scalar, rank: Scalar) -> Issue:
         depth_start, outer = Int32(0), []
         if self.ragged_depth:
             depth_start, outer = _FAR - (tile.depth_end - tile.depth_start), [Int32(_FAR), tile.depth_end]
         elif self.source.indirect:
-            distance = isa.load(args[f"{self.name}.address"] + Int64(tile.group) * 8, 64) - self._base(args)
+            distance = isa.load(args[f"{self.name}.{self.plane}"] + Int64(tile.group) * 8, 64) - self._base(args)
             outer = [Int32(distance >> shift) & (_FAR - 1) for shift in (4, 34)]
         else:
             outer = [least(tile.group, Int32(args[f"{self.name}.groups"]) - 1)]
@@ -94,16 +103,13 @@ class TmaLoader(Loader):
                 for offset, row in self._pieces(first, args):
                     k = depth_start + depth
                     corner = (k, row + line) if self.source.depth_major else (row, k + line)
-                    box.copy(args[f"{self.name}.{key}"], (*corner, *outer), stage + offset + line * LINE_BYTES, barrier)
+                    box.copy(args[f"{self.name}.{self.plane}.{key}"], (*corner, *outer), stage + offset + line * LINE_BYTES, barrier)
 
         return issue
 
 
 class GatherLoader(Loader):
     """Reads lines through an index, which Hopper's TMA cannot do. Eight threads copy each line."""
-
-    def tensor_maps(self, args: Mapping[str, Any]) -> dict[str, TensorMap]:
-        return {}
 
     def begin(self, args: Mapping[str, Any], tile: Tile, first: Scalar, shared: Scalar, rank: Scalar) -> Issue:
         thread, per_pass = isa.thread_index(), GATHER_THREADS // 8
@@ -115,7 +121,7 @@ class GatherLoader(Loader):
             return isa.load(args[f"{self.name}.gather"] + Int64(position) * 4, live=position < end)
 
         def address(index: Scalar, along: Scalar) -> Scalar:
-            return args[f"{self.name}.address"] + Int64(along * (self.bits // 8)) + Int64(index) * Int64(line_bytes)
+            return args[f"{self.name}.{self.plane}"] + Int64(along * (self.bits // 8)) + Int64(index) * Int64(line_bytes)
 
         if self.source.depth_major:
             rows = [lookup(first + line + row, tile.row_end) for row in range(0, self.extent, per_pass)]

@@ -4,15 +4,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ...engine.program import Fill, Operand, Problem, Step, Tiles, View
+from ...engine.program import Combine, Fill, Operand, Problem, Route, Step, Tiles, View
 from ...epilogue.formula import Formula, Part, Sink
-from ...epilogue.values import leaf
-from ...formats.dtypes import BF16, BITS, F32, FP4, HALF, byte_size
+from ...epilogue.values import leaf, round_to
+from ...formats.dtypes import BF16, BITS, F32, HALF, byte_size
 from ...formats.layouts import COLUMNS, ROWS, STRIDED, GroupTransposed, ceil_div, round_up
 from . import config
 from .hopper import HopperGemm
 from .kernel import Kernel
 from .plan import STRIP, Access, Config, EpiloguePlan, GemmPlan, Source
+from .routing import CombineRows, SortChoices
 from .small_kernels import THREADS, Elementwise, FillWords, SumColumns, SumRows
 
 
@@ -47,6 +48,10 @@ class Lowering:
         for step in steps:
             if isinstance(step, Fill):
                 self._fill(step)
+            elif isinstance(step, Route):
+                self._route(step)
+            elif isinstance(step, Combine):
+                self._combine(step)
             else:
                 self._tiles(step)
 
@@ -65,8 +70,27 @@ class Lowering:
         threads = min(ceil_div(step.count * step.unit_bytes, 16), 4 * self.target.sm_count * THREADS)
         self._flat(
             FillWords(step.ends is not None), threads, {"target": step.buffer, "ends": step.ends}, {step.buffer},
-            count=step.count, unit_bytes=step.unit_bytes, word=step.word, groups=step.groups,
+            count=step.count, unit_bytes=step.unit_bytes, word=step.word, groups=step.groups, has_start=0,
         )
+
+    def _route(self, step: Route) -> None:
+        results = {name: getattr(step, name) for name in ("ends", "sources", "sorted_weights", "places")}
+        tokens, top_k, _ = step.ids.shape
+        sizes = {"choices": tokens * top_k, "top_k": top_k, "experts": step.experts}
+        for name, view in (("ids", step.ids), ("weights", step.weights)):
+            sizes |= {f"{name}.down": view.strides[0], f"{name}.across": view.strides[1]}
+        compact = tokens == 1 or step.ids.strides[0] == top_k
+        kernel = SortChoices(step.ids.dtype, step.weights.dtype, compact and (top_k == 1 or step.ids.strides[1] == 1))
+        buffers = {"ids": step.ids.buffer, "weights": step.weights.buffer}
+        self.launches.append(Launch(kernel, buffers | results, set(results.values()), sizes))
+
+    def _combine(self, step: Combine) -> None:
+        source, target, (rows, width, _) = step.source, step.target, step.target.shape
+        vectors = source.dtype == target.dtype and width * BITS[target.dtype] % 128 == 0
+        kernel = CombineRows(source.dtype, target.dtype, 128 // BITS[target.dtype] if vectors else 1)
+        buffers = {"source": source.buffer, "places": step.places, "target": target.buffer}
+        pieces = width // kernel.elements
+        self._flat(kernel, rows * pieces, buffers, {target.buffer}, rows=rows, pieces=pieces, count=step.count)
 
     def _tiles(self, step: Tiles) -> None:
         problem = step.problem
@@ -87,7 +111,7 @@ class Lowering:
         else:
             kernel, tile, cluster = Elementwise(problem.kind, epilogue), Elementwise.TILE, 1
             available, sizes["band"] = 16 * self.target.sm_count, 64
-        sizes["depth"] = problem.depth
+        sizes |= {"depth": problem.depth, "has_start": int(problem.has_start)}
         sizes["blocks"] = cluster * min(available, config.tile_bound(problem, step.reach, *tile, cluster))
         if problem.ends:
             buffers["ends"] = problem.ends
@@ -115,45 +139,50 @@ class Lowering:
                 problem = problem._replace(kind="dense", ends=None)
         # TMA boxes start on 16-byte boundaries, so an axis that is cut anywhere cannot be the contiguous one.
         cut = {"a": problem.kind == "ragged_rows", "b": step.pairing == "halves" and problem.columns % 8 != 0}
+        dtype = BF16 if a.scales else a.values.dtype
+        split = dtype == F32 and not step.tf32
         sources = []
         for name, operand in (("a", a), ("b", b)):
-            view, axis = self._loadable(operand, problem, cut[name])
+            planes, axis = self._loadable(operand, problem, cut[name], BF16 if split else dtype, split)
+            view, between = planes[0], planes[0].strides[2]
             sources.append(Source(view.dtype, axis == COLUMNS, view.indirect, operand.gather is not None))
-            buffers[f"{name}.address"] = view.buffer
+            buffers |= {f"{name}.{key}": plane.buffer for key, plane in zip(("address", "low"), planes, strict=False)}
             if operand.gather:
                 buffers[f"{name}.gather"] = operand.gather
-            between = view.strides[2]
             sizes |= {f"{name}.rows": view.shape[0], f"{name}.stride": view.strides[1 - axis]}
             sizes |= {f"{name}.groups": view.shape[2] if between else 1, f"{name}.between": between or 16}
 
         def plan_with(candidate: Config) -> GemmPlan:
-            return GemmPlan(problem.kind, sources[0], sources[1], step.pairing, epilogue, candidate)
+            return GemmPlan(problem.kind, sources[0], sources[1], step.pairing, epilogue, candidate, split)
 
         return config.choose(plan_with, problem, self.target.sm_count), problem
 
-    def _loadable(self, operand: Operand, problem: Problem, rows_are_cut: bool) -> tuple[View, int]:
-        """The operand as the mainloop can read it, after a pre-pass if need be, and its contiguous axis."""
+    def _loadable(self, operand: Operand, problem: Problem, rows_are_cut: bool, dtype: str, split: bool
+                  ) -> tuple[list[View], int]:
+        """The operand's planes as the mainloop can read them, after a pre-pass if need be, and their contiguous axis."""
         view = operand.values
-        dtype = BF16 if operand.scales or view.dtype == FP4 else view.dtype
         axes = [COLUMNS] if rows_are_cut or dtype not in HALF else [COLUMNS, ROWS]
         axes = [ROWS] if problem.kind == "ragged_depth" else axes
         axis = next((axis for axis in axes if view.strides[axis] == 1), axes[0])
         whole_pieces = not operand.gather or view.shape[axis] * BITS[dtype] % 128 == 0
         if dtype == view.dtype and view.vectorizes(axis) and view.strides[1 - axis] > 0 and whole_pieces:
-            return view, axis
+            return [view], axis
         views = {"values": view} | ({"scales": operand.scales} if operand.scales else {})
         if axis == ROWS:
             views = {name: view.transposed() for name, view in views.items()}
         rows, columns, groups = views["values"].shape
-        width = round_up(columns, 128 // BITS[dtype])
-        copy = View(self._new_scratch(dtype, groups * rows * width), dtype, (rows, width, groups),
-                    (width, 1, rows * width if groups > 1 else 0))
         value = leaf("load", ("values", Part())) * (leaf("load", ("scales", Part())) if operand.scales else 1)
+        results = {"high": value} | ({"low": value - round_to(value, dtype)} if split else {})
+        width = round_up(columns, 128 // BITS[dtype])
+        for name in results:
+            strides = (width, 1, rows * width if groups > 1 else 0)
+            views[name] = View(self._new_scratch(dtype, groups * rows * width), dtype, (rows, width, groups), strides)
         space = Problem("dense", rows, columns, groups)
         if problem.kind == "ragged_depth" and not operand.gather:  # Its layouts may depend on the groups.
-            space = Problem("ragged_rows", rows, columns, problem.groups, ends=problem.ends)
-        self._tiles(Tiles(space, Formula.record([("store", "copy", Part(), *value.parts)]), views | {"copy": copy}))
-        return (copy.transposed() if axis == ROWS else copy), axis
+            space = problem._replace(kind="ragged_rows", rows=rows, columns=columns, depth=0)
+        self._tiles(Tiles(space, Formula.record(("store", name, Part(), *x.parts) for name, x in results.items()), views))
+        planes = [replace(views[name], shape=(rows, columns, groups)) for name in results]
+        return [plane.transposed() if axis == ROWS else plane for plane in planes], axis
 
     def _partials(self, sink: Sink, problem: Problem, total: View, column_tiles: int) -> View:
         ragged = problem.kind == "ragged_rows"
@@ -168,6 +197,7 @@ class Lowering:
         ragged = problem.kind == "ragged_rows"
         buffers = {"partials": partials.buffer, "target": total.buffer, "ends": problem.ends if ragged else None}
         sizes = {"rows": problem.rows, "groups": problem.groups, "between": total.strides[2]}
+        sizes["has_start"] = int(problem.has_start)
         if sink.kind == "row_sum":
             self._flat(SumRows(total.dtype, ragged), problem.rows * partials.shape[2], buffers, {total.buffer},
                        slots=partials.shape[1], down=total.strides[0], **sizes)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...engine.program import Kind
-from ...epilogue.formula import RUN, Formula, Pairing, Part
+from ...epilogue.formula import RUN, Formula, Pairing, Part, Sink
 from ...formats.dtypes import BITS, FP8
 from ...formats.layouts import COLUMNS, ROWS, Layout, round_up
 
@@ -50,9 +50,21 @@ class EpiloguePlan:
         return [(name, part) for name, part in self.formula.details("load") if self.access[name].staged]
 
     @cached_property
-    def staged_stores(self) -> list[tuple[str, Part]]:
-        stores = [(sink.tensor, sink.part) for sink in self.formula.sinks if sink.kind == "store"]
-        return [(name, part) for name, part in stores if self.access[name].staged]
+    def staged_stores(self) -> list[Sink]:
+        return [sink for sink in self.formula.sinks if sink.kind == "store" and self.access[sink.tensor].staged]
+
+    @cached_property
+    def store_batches(self) -> list[dict[Sink, int]]:
+        """A patch's staged stores in sets that fit one slot, each with its offset there."""
+        batches: list[dict[Sink, int]] = []
+        used = self.slot_bytes
+        for sink in self.staged_stores:
+            if used + self.access[sink.tensor].panel_bytes > self.slot_bytes:
+                batches.append({})
+                used = 0
+            batches[-1][sink] = used
+            used += self.access[sink.tensor].panel_bytes
+        return batches
 
     @property
     def load_bytes(self) -> int:
@@ -60,7 +72,7 @@ class EpiloguePlan:
 
     @property
     def slot_bytes(self) -> int:
-        return min(sum(self.access[name].panel_bytes for name, _ in self.staged_stores), _SLOT_BYTES)
+        return min(sum(self.access[sink.tensor].panel_bytes for sink in self.staged_stores), _SLOT_BYTES)
 
     @property
     def exchanges(self) -> bool:
@@ -74,6 +86,7 @@ class Staging:
 
     loads: int
     stores: int
+    rolled: bool = True  # Runs are a loop, so that a long formula fits the instruction cache.
 
     def warp_bytes(self, epilogue: EpiloguePlan) -> int:
         return self.loads * epilogue.load_bytes + self.stores * epilogue.slot_bytes
@@ -103,6 +116,7 @@ class Config:
     walk: int = ROWS  # The axis along which a cluster's two tiles usually lie.
     load_depth: int = 2
     tma_stores: bool = True
+    rolled: bool = False
 
     @property
     def atoms(self) -> int:
@@ -122,6 +136,7 @@ class GemmPlan:
     pairing: Pairing
     epilogue: EpiloguePlan
     config: Config
+    split: bool = False  # Each operand is the sum of a high and a low plane; all products but low x low are taken.
 
     @property
     def tile_columns(self) -> int:
@@ -148,7 +163,7 @@ class GemmPlan:
     @property
     def staging(self) -> Staging:
         """Whatever the stages leave lets more stores drain behind the next tile's MMAs."""
-        options = [Staging(self.config.load_depth, stores) for stores in (4, 3, 2, 1)]
+        options = [Staging(self.config.load_depth, stores, self.config.rolled) for stores in (4, 3, 2, 1)]
         return next(s for s in options if self._spare_bytes(s) >= self.stages * self.config.stage_bytes)
 
     def _spare_bytes(self, staging: Staging) -> int:
@@ -162,7 +177,7 @@ class GemmPlan:
             return "the tile is not made of whole MMAs and runs"
         if not self.b.depth_major and piece % 64:
             return "an N-major operand comes in panels of 64 columns"
-        if config.atoms * config.tile_n // 2 * (1 + self.promotes) > (128 if self.gathers else 192):
+        if config.atoms * config.tile_n // 2 * (1 + self.promotes) > 192:
             return "the accumulator does not fit in registers"
         if self.stages < 3:
             return "fewer than three stages fit in shared memory"

@@ -39,9 +39,10 @@ def _ceil(a: Scalar, b: Scalar) -> Scalar:
     return quotient(a + (b - 1), b)
 
 
-def read_end(ends: Scalar, group: Scalar, low: Scalar, high: Scalar) -> Scalar:
-    """The host never sees the offsets, so wrong ones are clamped here."""
-    return greatest(least(isa.load(ends + Int64(group) * 4, live=group >= 0), high), low)
+def read_end(args: Mapping[str, Scalar], group: Scalar, low: Scalar, high: Scalar) -> Scalar:
+    """Group -1 ends where the first starts. The host never sees the offsets, so wrong ones are clamped here."""
+    index = group + Int32(args["has_start"])
+    return greatest(least(isa.load(args["ends"] + Int64(index) * 4, live=index >= 0), high), low)
 
 
 @dataclass(frozen=True)
@@ -66,23 +67,23 @@ class Scheduler:
             group = quotient(work, per_group)
             start, end = Int32(0), depth
             if self.kind == "ragged_depth":
-                start = read_end(self.args["ends"], group - 1, 0, depth)
-                end = read_end(self.args["ends"], group, start, depth)
+                start = read_end(self.args, group - 1, 0, depth)
+                end = read_end(self.args, group, start, depth)
             yield self._locate(work - group * per_group, rank, Tile(group, 0, 0, Int32(0), rows, start, end))
 
     def _ragged_rows(self, worker: Scalar, workers: Scalar, rank: Scalar) -> Iterator[Assignment]:
         """Each lane holds one group of a window of 32, so finding a tile's group reads no memory."""
         lane, groups = isa.lane_index(), self._size("groups")
-        next_work, window_start = Var(worker), Var(0)
+        next_work, window_start = Var(worker), Var(read_end(self.args, Int32(-1), 0, self._size("rows")))
         for first in loop(0, groups, WARP):
-            end = read_end(self.args["ends"], least(first + lane, groups - 1), window_start.get(), self._size("rows"))
+            end = read_end(self.args, least(first + lane, groups - 1), window_start.get(), self._size("rows"))
             end = isa.scan(end, greatest)
             start = select(lane == 0, window_start.get(), isa.shuffle(end, 1, "up"))
             count = self._work_count(end - start)
             count_end = isa.scan(count, lambda a, b: a + b)
             total = isa.shuffle(count_end, WARP - 1)
             for work in loop(next_work.get(), total, workers):
-                owner = isa.count_lanes(count_end <= work)
+                owner = isa.count_bits(isa.ballot(count_end <= work))
                 rows = isa.shuffle(start, owner), isa.shuffle(end, owner)
                 group = Tile(first + owner, 0, 0, *rows, Int32(0), self._size("depth"))
                 yield self._locate(work - isa.shuffle(count_end - count, owner), rank, group)

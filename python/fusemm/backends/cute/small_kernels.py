@@ -62,7 +62,7 @@ class FillWords(Flat):
         isa.await_earlier_kernels()
         size, word, start = args["count"] * args["unit_bytes"], Int32(args["word"]), Int64(0)
         if self.from_last_end:
-            units = read_end(args["ends"], Int32(args["groups"]) - 1, 0, Int32(args["count"]))
+            units = read_end(args, Int32(args["groups"]) - 1, 0, Int32(args["count"]))
             start = (Int64(units) * args["unit_bytes"]) & -16
         for offset in loop(start + global_thread() * 16, size & -16, args["blocks"] * (THREADS * 16)):
             isa.store_vector(args["target"] + offset, [word] * 4)
@@ -96,7 +96,7 @@ class SumRows(Flat):
         rows, slots = args["rows"], args["slots"]
         group = global_thread() // rows
         row = global_thread() - group * rows
-        end = Int64(read_end(args["ends"], Int32(args["groups"]) - 1, 0, Int32(rows))) if self.ragged else rows
+        end = Int64(read_end(args, Int32(args["groups"]) - 1, 0, Int32(rows))) if self.ragged else rows
         with when((row < end) & (group < (1 if self.ragged else args["groups"]))):
             total = _sum_in_order(args["partials"] + (group * slots * rows + row) * 4, rows * 4, Int32(slots))
             offset = row * args["down"] + group * args["between"]
@@ -118,8 +118,8 @@ class SumColumns(Flat):
         with when(group < args["groups"]):
             start, end = Int32(0), rows
             if self.ragged:
-                start = read_end(args["ends"], Int32(group) - 1, 0, rows)
-                end = read_end(args["ends"], Int32(group), start, rows)
+                start = read_end(args, Int32(group) - 1, 0, rows)
+                end = read_end(args, Int32(group), start, rows)
             first = (Int64(start >> 4) + group) * width + group * args["partials_between"] + column
             total = _sum_in_order(args["partials"] + first * 4, width * 4, (end - start + 15) >> 4)
             offset = column * args["across"] + group * args["between"]

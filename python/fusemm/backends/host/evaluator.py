@@ -1,11 +1,13 @@
 """Runs a program on host memory."""
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 
 import numpy as np
 
-from ...engine.program import Fill, Operand, Problem, Program, Tiles, View
+from ...engine.program import Combine, Fill, Operand, Problem, Program, Route, Tiles, View
 from ...epilogue.formula import Sink
+from ...formats import codec
 from ...formats.dtypes import F32, F64, I32
 from .memory import Memory, Rows
 from .operations import Operations
@@ -20,6 +22,10 @@ def run(program: Program, addresses: Mapping[str, int], scalars: Mapping[str, fl
         for step in program.steps:
             if isinstance(step, Fill):
                 _fill(step, memory)
+            elif isinstance(step, Route):
+                _route(step, memory)
+            elif isinstance(step, Combine):
+                _combine_rows(step, memory)
             else:
                 _tiles(step, memory, scalars)
 
@@ -40,11 +46,32 @@ def _fill(step: Fill, memory: Memory) -> None:
         target[byte::4] = value
 
 
+def _whole(view: View) -> tuple[Rows, np.ndarray]:
+    return Rows(0, view.shape[0], 0, 0, view.shape[0]), np.arange(view.shape[1])
+
+
+def _route(step: Route, memory: Memory) -> None:
+    ids = memory.codes(step.ids, *_whole(step.ids)).view(step.ids.dtype).ravel()
+    local = (ids >= 0) & (ids < step.experts)
+    order = np.argsort(np.where(local, ids, step.experts), kind="stable")
+    memory.flat(step.ends, I32, step.experts)[:] = np.bincount(ids[local], minlength=step.experts).cumsum()
+    memory.flat(step.sources, I32, len(ids))[:] = order // max(step.ids.shape[1], 1)
+    memory.flat(step.sorted_weights, F32, len(ids))[:] = memory.read(step.weights, *_whole(step.weights)).ravel()[order]
+    memory.flat(step.places, I32, len(ids))[:] = np.where(local, np.argsort(order), -1)
+
+
+def _combine_rows(step: Combine, memory: Memory) -> None:
+    source, total = memory.read(step.source, *_whole(step.source)), np.zeros(step.target.shape[:2], F32)
+    for places in memory.flat(step.places, I32, len(total) * step.count).reshape(len(total), step.count).T:
+        total[places >= 0] += source[places[places >= 0]]
+    memory.write(step.target, *_whole(step.target), total)
+
+
 def _spans(problem: Problem, memory: Memory, length: int) -> list[tuple[int, int]]:
     """Wrong offsets are clamped, as on the GPU."""
     assert problem.ends
-    ends = np.maximum.accumulate(np.clip(memory.flat(problem.ends, I32, problem.groups), 0, length)).tolist()
-    return list(zip([0, *ends], ends, strict=False))
+    stored = memory.flat(problem.ends, I32, problem.groups + problem.has_start)
+    return list(pairwise([0] * (not problem.has_start) + np.maximum.accumulate(np.clip(stored, 0, length)).tolist()))
 
 
 def _groups(problem: Problem, memory: Memory) -> Iterator[Rows]:
@@ -60,12 +87,12 @@ def _poison(view: View, rows: Rows) -> float:
 def _matrix(operand: Operand, memory: Memory, rows: Rows, transposed: bool = False) -> np.ndarray:
     """Those rows of an operand, or of its transpose, with their scales applied."""
     views = [view.transposed() if transposed else view for view in (operand.values, operand.scales) if view]
-    columns, chosen = np.arange(views[0].shape[1]), slice(None)
+    columns = np.arange(views[0].shape[1])
+    chosen: slice | np.ndarray = slice(None)
     if operand.gather:
         indices = memory.flat(operand.gather, I32, rows.stop)[rows.start :]
-        first, last = int(indices.min(initial=0)), int(indices.max(initial=-1))
-        rows, chosen = Rows(first, last + 1, 0, 0, last + 1), indices - first  # type: ignore[assignment]
-    matrix = memory.read(views[0], rows, columns)[chosen].astype(F64)
+        rows, chosen = _whole(views[0])[0], indices
+    matrix = codec.decode(memory.codes(views[0], rows, columns)[chosen], views[0].dtype).astype(F64)
     for scales in views[1:]:
         matrix *= memory.read(scales, rows, columns)[chosen] * _poison(scales, rows)
     return matrix

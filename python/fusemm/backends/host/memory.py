@@ -8,7 +8,7 @@ import numpy as np
 
 from ...engine.program import View
 from ...formats import codec
-from ...formats.dtypes import BITS, F32
+from ...formats.dtypes import BITS
 from ...formats.layouts import STRIDED, Position
 
 
@@ -54,17 +54,19 @@ class Memory:
         memory = _array(address, unit, (height - 1) * down + (width - 1) * across + 1)
         return np.lib.stride_tricks.as_strided(memory, (height, width), (down * unit.itemsize, across * unit.itemsize))
 
-    def read(self, view: View, rows: Rows, columns: np.ndarray) -> np.ndarray:
+    def codes(self, view: View, rows: Rows, columns: np.ndarray) -> np.ndarray:
         if rows.start == rows.stop or not len(columns):
-            return np.zeros((rows.stop - rows.start, len(columns)), F32)
+            return np.zeros((rows.stop - rows.start, len(columns)), codec.storage(view.dtype))
         if (codes := self._strided(view, rows, int(columns[-1]) + 1)) is not None:
-            return codec.decode(codes if codes.shape[1] == len(columns) else codes[:, columns], view.dtype)
+            return codes if codes.shape[1] == len(columns) else codes[:, columns]
         memory, offsets = self._locate(view, rows, columns)
-        codes = (memory[offsets >> 1] >> (offsets & 1) * 4 & 15).astype("uint8") if BITS[view.dtype] == 4 else memory[offsets]
-        return codec.decode(codes, view.dtype)
+        return (memory[offsets >> 1] >> (offsets & 1) * 4 & 15).astype("uint8") if BITS[view.dtype] == 4 else memory[offsets]
+
+    def read(self, view: View, rows: Rows, columns: np.ndarray) -> np.ndarray:
+        return codec.decode(self.codes(view, rows, columns), view.dtype)
 
     def write(self, view: View, rows: Rows, columns: np.ndarray, values: np.ndarray) -> None:
-        if not len(columns):
+        if rows.start == rows.stop or not len(columns):
             return
         codes = codec.encode(values, view.dtype)
         if (target := self._strided(view, rows, int(columns[-1]) + 1)) is not None:

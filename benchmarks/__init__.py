@@ -1,0 +1,1 @@
+"""Run `python -m benchmarks` from the root of a checkout, on a Hopper GPU."""

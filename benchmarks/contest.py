@@ -1,0 +1,41 @@
+"""Rivals that do the same work on one workload."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from . import timing
+
+OURS = "fusemm"
+
+
+class Entrant(NamedTuple):
+    run: timing.Run
+    # Its results in one agreed layout. None for a yardstick, which does other work and is no peer.
+    comparable: Callable[[Any], Sequence[torch.Tensor]] | None = tuple
+
+
+@dataclass
+class Contest:
+    flops: float
+    entrants: dict[str, Entrant]
+    timer: Callable[[timing.Run, int, bool], float] = timing.by_events
+    notes: dict[str, dict[str, float]] = field(default_factory=dict)  # Further figures, by kind and entrant.
+
+    def check_agreement(self) -> None:
+        def results(entrant: Entrant) -> Sequence[torch.Tensor]:
+            return entrant.comparable(entrant.run())
+
+        ours = results(self.entrants[OURS])
+        for name, entrant in self.entrants.items():
+            for index, (a, b) in enumerate(zip(ours, results(entrant), strict=True) if entrant.comparable else ()):
+                a, b = a.squeeze(), b.squeeze()
+                error = torch.linalg.vector_norm(a - b, dtype=torch.float32) / torch.linalg.vector_norm(b, dtype=torch.float32)
+                if a.shape != b.shape or not error < 2e-2:
+                    raise AssertionError(f"result {index} of {name} differs from ours by {error:.3g}")
+
+    def measure(self, flush: bool) -> dict[str, float]:
+        self.check_agreement()
+        return timing.interleave({name: entrant.run for name, entrant in self.entrants.items()}, flush=flush, timer=self.timer)

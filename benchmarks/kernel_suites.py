@@ -1,0 +1,132 @@
+"""Single fusions against their peers. Every entrant stores the same results."""
+
+from functools import partial
+
+import torch
+from torch.nn.functional import grouped_mm, silu
+
+import fusemm
+from fusemm.engine.call import Call
+from fusemm.engine.operation import Operation
+from fusemm.epilogue.activations import silu as silu_curve
+from fusemm.formats.dtypes import BF16, HALF
+from fusemm.fusions.gradients import dprob_view
+from fusemm.fusions.products import grouped_product
+from fusemm.fusions.results import store_result
+
+from . import quack_peer as quack
+from .contest import OURS, Contest, Entrant
+from .data import Workload, from_halves, to_halves
+
+
+def compiled(function):
+    return torch.compile(function, dynamic=False)
+
+
+def _product(x, w, ends):
+    return x @ w.T if ends is None else grouped_mm(x, w.mT, offs=ends)
+
+
+def _swiglu(x, w, ends):
+    pre = _product(x, w, ends)
+    gate, up = pre.chunk(2, -1)
+    return pre, silu(gate) * up
+
+
+def _grouped_glu(w: Workload, x, weights, **options):
+    ones = torch.ones(w.rows, 1, 1, device="cuda")
+    options = {"sfa_tensor": None, "generate_c": True, "prob_tensor": ones} | options
+    return partial(fusemm.grouped_gemm_glu_wrapper_sm100, x, padded_offsets=w.ends, alpha_tensor=ones[: w.experts, 0, 0],
+                   b_tensor=weights, **options)
+
+
+def _our_forward(w: Workload):
+    """The call, and how to put its pre-activation in halves."""
+    if w.experts:
+        run = _grouped_glu(w, w.x[..., None], from_halves(w.w_up, "blocks32", -2).permute(1, 2, 0))
+        return run, lambda pre: to_halves(pre, "blocks32", -1)
+    up_first = from_halves(w.w_up.roll(w.intermediate, 0), "blocks32", -2)
+    run = partial(fusemm.gemm_swiglu_wrapper_sm100, w.x[..., None], up_first[..., None], ab12_dtype=torch.bfloat16,
+                  c_dtype=torch.bfloat16)
+    return run, lambda pre: to_halves(pre, "blocks32", -1).roll(w.intermediate, 1)
+
+
+def forward(w: Workload) -> Contest:
+    ends, (ours, in_halves) = w.ends if w.experts else None, _our_forward(w)
+    choice = quack.best("act" if w.experts else "dense_act", w)
+    return Contest(2 * w.unit_flops, {
+        OURS: Entrant(ours, lambda result: (in_halves(result[0][..., 0]), result[1])),
+        "QuACK": Entrant(partial(quack.act, choice, w.x, from_halves(w.w_up, "pairs", -2), w.offsets if w.experts else None),
+                         lambda result: (to_halves(result[0], "pairs", -1), result[1])),
+        "torch": Entrant(partial(_swiglu, w.x, w.w_up, ends)),
+        "torch.compile": Entrant(partial(compiled(_swiglu), w.x, w.w_up, ends)),
+        "bare GEMM": Entrant(partial(_product, w.x, w.w_up, ends), None),
+    })
+
+
+@Operation
+def DGLU_WITH_ACTIVATION(call: Call) -> None:
+    """QuACK's dSwiGLU always stores the activation too, so ours is given that store, as it is in the MoE layer."""
+    e, _ = grouped_product(call, HALF, gated=True, backward=True)
+    gate, up = e.split(e.tile("c_tensor", HALF, wide=True))
+    f, prob = silu_curve(gate), e.per_row("prob_tensor")
+    store_result(e, "d_row_tensor", BF16, e.join(e.acc * prob * (f.slope * up), e.acc * prob * f.value))
+    store_result(e, "activation", BF16, f.value * up * prob)
+    e.add_row_sums(dprob_view(e), e.acc * (f.value * up))
+    e.finish()
+
+
+def dglu_arguments(w: Workload, pre) -> dict:
+    return {"a_tensor": w.dy, "b_tensor": w.w_down.mT, "c_tensor": pre, "padded_offsets": w.ends, "prob_tensor": w.prob}
+
+
+def _dswiglu(dy, w_down, pre, prob, ends):
+    incoming, (gate, up) = grouped_mm(dy, w_down, offs=ends).float(), pre.float().chunk(2, -1)
+    s, weighted = gate.sigmoid(), incoming * prob[:, None]
+    gradient = torch.cat([weighted * up * s * (1 + gate * (1 - s)), weighted * gate * s], -1)
+    return gradient.to(dy.dtype), (gate * s * up * prob[:, None]).to(dy.dtype), (incoming * gate * s * up).sum(-1)
+
+
+def dglu(w: Workload) -> Contest:
+    arguments, ones = dglu_arguments(w, from_halves(w.pre, "blocks32", -1)), torch.ones(w.experts, device="cuda")
+    peer = partial(quack.dact, quack.best("dact", w), w.dy, w.w_down, from_halves(w.pre, "pairs", -1), w.prob, w.offsets)
+    wrapper = partial(fusemm.grouped_gemm_dglu_wrapper_sm100, **arguments, sfa_tensor=None, alpha_tensor=ones,
+                      beta_tensor=ones, dprob_tensor=torch.zeros_like(w.prob))
+    return Contest(w.unit_flops, {
+        OURS: Entrant(partial(DGLU_WITH_ACTIVATION, arguments),
+                      lambda r: (to_halves(r["d_row_tensor"], "blocks32", -1), r["activation"], r["dprob_tensor"])),
+        "QuACK": Entrant(peer, lambda result: (to_halves(result[0], "pairs", -1), *result[1:])),
+        "torch.compile": Entrant(partial(compiled(_dswiglu), w.dy, w.w_down, w.pre, w.prob, w.ends)),
+        "wrapper, one store fewer": Entrant(wrapper, None),
+    })
+
+
+def wgrad(w: Workload) -> Contest:
+    return Contest(2 * w.unit_flops, {
+        OURS: Entrant(partial(fusemm.grouped_gemm_wgrad_wrapper_sm100, w.pre.T, w.x, None, None, w.ends)),
+        "QuACK": Entrant(partial(quack.wgrad, quack.best("wgrad", w), w.pre, w.x, w.offsets), lambda result: [result]),
+        "torch": Entrant(partial(grouped_mm, w.pre.T, w.x, offs=w.ends), lambda result: [result]),
+    })
+
+
+def scaled(w: Workload) -> Contest:
+    """The forward fusion from block-scaled inputs, beside the same from bf16. The values are exact in every format."""
+    grid = torch.tensor([0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.bfloat16, device="cuda")
+
+    def exact(x, scale):
+        values = grid[torch.bucketize(x.abs() * (2 / x[..., :1, :].std()), grid[:-1], out_int32=True)] * x.sign()
+        values[..., ::16] = 6 * x[..., ::16].sign()
+        return values * scale
+
+    x, weights, entrants = exact(w.x, 0.25), exact(w.w_up, 2.0**-6), {}
+    for name in (None, "mxfp8", "mxfp4", "nvfp4"):
+        a, b = (fusemm.quantize(t, name) for t in (x, weights)) if name else (None, None)
+        operands = (a.data, b.data) if name else (x[..., None], weights.permute(1, 2, 0) if w.experts else weights[..., None])
+        options = {"sfa_tensor": a.scales, "sfb_tensor": b.scales, "sf_vec_size": a.block_size} if name else {}
+        if w.experts:
+            mx = {"norm_const_tensor": torch.ones(1, device="cuda"), "d_dtype": torch.float8_e4m3fn} if name == "mxfp8" else {}
+            run = _grouped_glu(w, *operands, **options, **mx)
+        else:
+            run = partial(fusemm.gemm_swiglu_wrapper_sm100, *operands, ab12_dtype=torch.bfloat16, c_dtype=torch.bfloat16, **options)
+        entrants[name or OURS] = Entrant(run, lambda result: [result[0]])
+    return Contest(2 * w.unit_flops, entrants)
