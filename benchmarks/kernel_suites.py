@@ -33,7 +33,7 @@ def _swiglu(x, w, ends):
     return pre, silu(gate) * up
 
 
-def _grouped_glu(w: Workload, x, weights, **options):
+def grouped_glu(w: Workload, x, weights, **options):
     ones = torch.ones(w.rows, 1, 1, device="cuda")
     options = {"sfa_tensor": None, "generate_c": True, "prob_tensor": ones} | options
     return partial(fusemm.grouped_gemm_glu_wrapper_sm100, x, padded_offsets=w.ends, alpha_tensor=ones[: w.experts, 0, 0],
@@ -43,7 +43,7 @@ def _grouped_glu(w: Workload, x, weights, **options):
 def _our_forward(w: Workload):
     """The call, and how to put its pre-activation in halves."""
     if w.experts:
-        run = _grouped_glu(w, w.x[..., None], from_halves(w.w_up, "blocks32", -2).permute(1, 2, 0))
+        run = grouped_glu(w, w.x[..., None], from_halves(w.w_up, "blocks32", -2).permute(1, 2, 0))
         return run, lambda pre: to_halves(pre, "blocks32", -1)
     up_first = from_halves(w.w_up.roll(w.intermediate, 0), "blocks32", -2)
     run = partial(fusemm.gemm_swiglu_wrapper_sm100, w.x[..., None], up_first[..., None], ab12_dtype=torch.bfloat16,
@@ -125,7 +125,7 @@ def scaled(w: Workload) -> Contest:
         options = {"sfa_tensor": a.scales, "sfb_tensor": b.scales, "sf_vec_size": a.block_size} if name else {}
         if w.experts:
             mx = {"norm_const_tensor": torch.ones(1, device="cuda"), "d_dtype": torch.float8_e4m3fn} if name == "mxfp8" else {}
-            run = _grouped_glu(w, *operands, **options, **mx)
+            run = grouped_glu(w, *operands, **options, **mx)
         else:
             run = partial(fusemm.gemm_swiglu_wrapper_sm100, *operands, ab12_dtype=torch.bfloat16, c_dtype=torch.bfloat16, **options)
         entrants[name or OURS] = Entrant(run, lambda result: [result[0]])

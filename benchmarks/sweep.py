@@ -100,12 +100,18 @@ def sweep(w: Workload) -> Iterator[dict]:
         buffers = _buffers(program, arguments, "cuda")
         for number, step in enumerate(program.steps):
             chosen = Lowering([step], TARGET)
-            runs = {"chosen": lambda launches=_bound(chosen, buffers): [launch() for launch in launches]}  # noqa: B008
+            for launch in _bound(chosen, buffers):
+                launch()
             if isinstance(step, Tiles) and step.a:
-                runs |= {key: _bound(lowering, buffers)[0] for key, lowering in _variants(step).items()}
-            times = timing.interleave(runs, rounds=3, burst_ms=8, flush=w.decode)
-            yield {"workload": w.name, "step": f"{name}.{number}", "problem": getattr(step, "problem", type(step).__name__),
-                   "ms": {str(key): round(ms, 4) for key, ms in times.items()}}
+                runs = {key: _bound(lowering, buffers)[0] for key, lowering in _variants(step).items()}
+                rough = timing.interleave(runs, rounds=1, burst_ms=2, flush=w.decode)
+                close = {key: run for key, run in runs.items() if rough[key] < 1.35 * min(rough.values())}
+                times = rough | timing.interleave(close, rounds=2, burst_ms=50, flush=w.decode)
+                yield {
+                    "workload": w.name, "step": f"{name}.{number}", "problem": step.problem,
+                    "chosen": str(astuple(chosen.launches[0].kernel.config)),
+                    "ms": {str(key): round(ms, 4) for key, ms in times.items()},
+                }
 
 
 def main(path: str, *families: str) -> None:

@@ -158,7 +158,9 @@ class Check:
         return np.atleast_2d(f64(self[name]))[:, experts].T[..., None]
 
     def per_row(self, name):
-        return 1.0 if self.get(name) is None else f64(self[name]).reshape(len(self[name]), 1, -1)[self.rows]
+        if self.get(name) is None:
+            return 1.0
+        return f64(self[name][:, None, None] if self[name].ndim == 1 else self[name])[self.rows]
 
     def tile(self, key, y, dtype):
         (y if isinstance(y, Near) else Near.of(y)).check(key, self.take(key)[self.rows], np.dtype(dtype))

@@ -54,7 +54,7 @@ def blank(lib, key, like, fusion):
 @every_case
 def test_class_matches_the_oracle(mutable, label):
     fusion, arguments = cases.build(label)
-    if label == "rope-mxfp8-w_out_in=False" or arguments.get("w_out_in") is False and "x_scale" in arguments:
+    if arguments.get("w_out_in") is False and "x_scale" in arguments:  # That class takes only the other order.
         arguments |= {"w": arguments["w"].T, "w_scale": arguments["w_scale"].T, "w_out_in": True}
     shapes = getattr(fusemm, f"{fusion}_wrapper_sm100")(**(kept := mutable.arguments(fusion, arguments))[0])
     values, targets = mutable.arguments(fusion, arguments)

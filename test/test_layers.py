@@ -160,7 +160,7 @@ def test_only_wanted_gradients_are_made(where, frozen, monkeypatch):
 
 
 def test_moe_keeps_only_the_pre_activation_and_its_routing(where):
-    lib, (layer, arrays, _) = library(f"torch-{where}"), build("moe")
+    lib, arrays = library(f"torch-{where}"), build("moe")[1]
     tensors, kept = {name: lib.array(x).requires_grad_(name not in INTEGERS) for name, x in arrays.items()}, []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         fusemm.moe(**tensors)
@@ -199,7 +199,7 @@ def test_opcheck(where, label, monkeypatch):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(where, reentrant):
-    lib, (layer, arrays, options) = library(f"torch-{where}"), build("moe")
+    lib, arrays = library(f"torch-{where}"), build("moe")[1]
 
     def checkpointed(**given):
         return torch.utils.checkpoint.checkpoint(fusemm.moe, *given.values(), use_reentrant=reentrant)

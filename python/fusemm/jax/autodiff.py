@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..layers.layer import Layer, Options
+from .manual_axes import varying_like
 
 Arrays = dict[str, Any]
 
@@ -39,4 +40,4 @@ def differentiable(layer: Layer, arrays: Arrays, options: Options) -> Any:
             raise ValueError(f"{name} must be a JAX array, as {layer.inputs[0]} is; got {type(array).__name__}")
     if "group_ends" in given and jnp.issubdtype(given["group_ends"].dtype, jnp.integer):
         given["group_ends"] = given["group_ends"].astype(jnp.int32)
-    return _apply(layer, given, options)
+    return _apply(layer, varying_like(given, given), options)

@@ -68,6 +68,9 @@ def call(fn: Callable[..., None], *, output_shape_dtype: Any, input_spec: Any = 
         inputs, given = jax.tree.flatten(arrays)
         owners = aliases | {len(inputs) + number: index for number, index in enumerate(starts)}
         count = len(inputs) + len(starts)
+        input_specs = _specs(input_spec, len(inputs), "input_spec") + [None] * len(starts)
+        for index, output in owners.items():
+            input_specs[index] = output_specs[output] or input_specs[index]
 
         @cute.jit
         def in_declared_order(stream: Any, *buffers: Any) -> None:
@@ -75,8 +78,7 @@ def call(fn: Callable[..., None], *, output_shape_dtype: Any, input_spec: Any = 
 
         results = cutlass_call(
             in_declared_order, output_shape_dtype=tuple(leaves), output_spec=output_specs, input_output_aliases=owners,
-            input_spec=_specs(input_spec, len(inputs), "input_spec") + [output_specs[index] for index in starts],
-            allow_cuda_graph=allow_cuda_graph, compile_options=compile_options, use_static_tensors=use_static_tensors,
+            input_spec=input_specs, allow_cuda_graph=allow_cuda_graph, compile_options=compile_options, use_static_tensors=use_static_tensors,
         )(*inputs, *(start(leaves[index]) for index, start in starts.items()))
         return jax.tree.unflatten(structure, results)
 

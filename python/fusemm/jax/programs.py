@@ -14,6 +14,7 @@ from ..engine.program import Program, Tiles
 from ..formats.dtypes import FP4, U8
 from ..runtime.compiler import lower_for_device
 from . import launches
+from .manual_axes import varying_like
 
 Arrays = dict[str, Any]
 Scalars = tuple[tuple[str, float], ...]
@@ -40,18 +41,24 @@ def on_host(program: Program, scalars: Scalars, given: Arrays) -> Arrays:
         return {name: arrays[name] for name in program.outputs}
 
     results = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in (given | shapes).items() if name in program.outputs}
-    return jax.pure_callback(callback, results, given, vmap_method="sequential")
+    return varying_like(jax.pure_callback(callback, results, given, vmap_method="sequential"), given)
 
 
 def on_gpu(program: Program, lowering: Lowering, scalars: Scalars, given: Arrays) -> Arrays:
     shapes = _shapes(program) | {name: jax.ShapeDtypeStruct((size,), np.uint8) for name, size in lowering.scratch.items()}
     pointers = {view.buffer for step in _tile_steps(program) for view in step.views.values() if view.indirect}
     values = dict(given)
+
+    def zeros(name: str) -> jax.Array:
+        return jnp.zeros(shapes[name].shape, shapes[name].dtype)
+
     for launch in lowering.launches:
-        for name in set(launch.buffers.values()) - launch.writes - set(values):  # Empty, so that nothing wrote it.
-            values[name] = jnp.zeros(shapes[name].shape, shapes[name].dtype)
+        for name in sorted(set(launch.buffers.values()) - launch.writes - set(values)):  # Empty, so that nothing wrote it.
+            values[name] = zeros(name)
+        values = varying_like(values, given)
         launches.run(launch, lowering.target.arch, values, shapes, dict(scalars), bool(pointers & launch.writes))
-    return {name: values[name] if name in values else jnp.zeros(shapes[name].shape, shapes[name].dtype) for name in program.outputs}
+    results = {name: values[name] if name in values else zeros(name) for name in program.outputs}
+    return varying_like(results, given)
 
 
 def _first_gpu() -> Any:

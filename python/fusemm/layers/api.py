@@ -35,13 +35,28 @@ def with_out_dtype(options: Options, out_dtype: Any) -> Options:
     return options._replace(out_dtype=name)
 
 
-def _flat(name: str, array: Array, leading: tuple[int, ...] | None = None) -> Array:
+def expert_count(w_up: Array) -> int:
+    if len(getattr(w_up, "shape", ())) != 3:
+        raise ValueError(f"w_up shape mismatch: must be (experts, N, K), got {getattr(w_up, 'shape', type(w_up))}")
+    return w_up.shape[0]
+
+
+def check_choices(x: Array, expert_ids: Array, expert_weights: Array) -> None:
+    """What flattening would hide, or a collective spread to other ranks, is checked before either."""
+    if not all(hasattr(array, "shape") for array in (x, expert_ids, expert_weights)):
+        return
+    if expert_ids.shape[:-1] != x.shape[:-1] or not len(expert_ids.shape):
+        raise ValueError(f"expert_ids shape mismatch: expected {(*x.shape[:-1], 'top_k')}, got {tuple(expert_ids.shape)}")
+    if expert_weights.shape != expert_ids.shape:
+        raise ValueError(f"expert_weights shape mismatch: expected {tuple(expert_ids.shape)}, got {tuple(expert_weights.shape)}")
+
+
+def _flat(name: str, array: Array) -> Array:
     shape = getattr(array, "shape", None)
     if shape is None and not hasattr(array, "__dlpack__"):
         raise ValueError(f"{name} must be an array. Unsupported tensor framework 'unknown' ({type(array).__name__})")
-    if shape is not None and (not len(shape) or (leading is not None and tuple(shape[:-1]) != leading)):
-        wanted = "at least one axis" if leading is None else f"the leading axes of x, {leading}, and one more"
-        raise ValueError(f"{name} shape mismatch: must have {wanted}; got {tuple(shape)}")
+    if shape is not None and not len(shape):
+        raise ValueError(f"{name} shape mismatch: must have at least one axis")
     return array if shape is None or len(shape) == 2 else array.reshape(math.prod(shape[:-1]), shape[-1])
 
 
@@ -108,7 +123,6 @@ def moe(x: Array, w_up: Array, w_down: Array, expert_ids: Array, expert_weights:
     """
     options = make_options(_required(activation), gate_layout, transposed, idle_sms)
     arrays = {"x": _flat("x", x), "w_up": w_up, "w_down": w_down, "bias_up": bias_up, "bias_down": bias_down}
-    leading = tuple(x.shape[:-1]) if hasattr(x, "shape") else None
-    arrays["expert_ids"] = _flat("expert_ids", expert_ids, leading)
-    arrays["expert_weights"] = _flat("expert_weights", expert_weights, leading)
+    check_choices(x, expert_ids, expert_weights)
+    arrays |= {"expert_ids": _flat("expert_ids", expert_ids), "expert_weights": _flat("expert_weights", expert_weights)}
     return _restored(run(MOE, arrays, options, accumulate_grads), x)

@@ -213,7 +213,7 @@ class _TileEpilogue:
         group = least(self.tile.group, Int32(args[f"{sink.tensor}.groups"]) - 1)
         with when(isa.elected()):
             corner = (tensor.first_column(sink.part, patch), patch.row, group)
-            _store_box(tensor.bits).copy(args[f"{sink.tensor}.map"], corner, panel)
+            _store_box(tensor.bits).copy(args[f"{sink.tensor}.map"], corner, panel, hint=self.driver.hint)
 
     def _store_total(self, sink: Sink, patch: Patch, rows: list[Scalar]) -> None:
         tensor = self.tensors[sink.tensor]

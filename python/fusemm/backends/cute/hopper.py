@@ -65,7 +65,7 @@ class HopperGemm:
         return self.epilogue_offset + self.plan.staging.total_bytes(self.plan.epilogue, CONSUMER_WARPS)
 
     def prepare(self, args: Mapping[str, Any]) -> tuple[Geometry, dict[str, Any]]:
-        maps = store_maps(self.plan.epilogue, args) if self.config.tma_stores else {}
+        maps = store_maps(self.plan.epilogue, args)
         for loader in dict.fromkeys(loader for pair in self.passes for loader in pair):
             maps |= loader.tensor_maps(args)
         threads = GATHER_THREADS + _CONSUMER_THREADS
@@ -85,7 +85,7 @@ class HopperGemm:
                     tma.prefetch(value)
         ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" if self.config.cluster > 1 else "bar.sync 0;")
         isa.await_earlier_kernels()
-        producer_registers, consumer_registers = (72, 216) if plan.gathers else (40, 232)
+        producer_registers, consumer_registers = (56, 224) if plan.gathers else (40, 232)
         for producing in branches(warp < 4):
             if producing:
                 ptx(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
@@ -148,6 +148,7 @@ class HopperGemm:
             plan.epilogue, plan.staging, args, shared_base() + self.epilogue_offset, warp, CONSUMER_WARPS,
             plan.tile_columns,
         )
+        driver.hint = config.hint
         if config.pingpong:
             with when(warpgroup == 1):
                 isa.arrive_threads(_TURN_BARRIER, _CONSUMER_THREADS)

@@ -16,6 +16,7 @@ CONTROL_BYTES = 1024  # Barriers and tile records.
 CONSUMER_WARPS = 8
 MAX_STAGES = 10
 EXCHANGE_BYTES = RUN * 4
+_LOAD_DEPTH = 2  # A third patch in flight gains less than the stage that it costs.
 _SLOT_BYTES = 4096  # A warp's share of what four 128 x 256 stages leave.
 
 
@@ -75,6 +76,19 @@ class EpiloguePlan:
         return min(sum(self.access[sink.tensor].panel_bytes for sink in self.staged_stores), _SLOT_BYTES)
 
     @property
+    def heavy(self) -> bool:
+        """Whether the formula needs many registers, and would overflow the instruction cache if unrolled."""
+        costs = {"block_max": 25, "swap": 3, "divide": 10, "unzip": 3, "interleave": 3, "constant": 0, "scalar": 0}
+        sums = sum(6 for sink in self.formula.sinks if sink.kind == "column_sum")
+        return sums + sum(costs.get(instruction.op, 1) for instruction in self.formula.instructions) > 44
+
+    @property
+    def moved_bytes(self) -> float:
+        """Per row and column of the problem."""
+        uses = [name for name, _ in self.formula.details("load")] + [s.tensor for s in self.formula.sinks if s.kind == "store"]
+        return sum(BITS[self.access[name].dtype] / 8 for name in uses if self.access[name].by_row and self.access[name].by_column)
+
+    @property
     def exchanges(self) -> bool:
         """Whether pairs of warps must talk, as a block of rows is taller than a strip."""
         return any(axis == ROWS and size > STRIP for axis, size in self.formula.details("block_max"))
@@ -114,9 +128,8 @@ class Config:
     pingpong: bool  # Each warpgroup takes every other tile; otherwise the two share each tile.
     cluster: int = 2
     walk: int = ROWS  # The axis along which a cluster's two tiles usually lie.
-    load_depth: int = 2
-    tma_stores: bool = True
-    rolled: bool = False
+    hint: bool = False
+    band: int = 2048
 
     @property
     def atoms(self) -> int:
@@ -158,12 +171,12 @@ class GemmPlan:
 
     @property
     def stages(self) -> int:
-        return min(self._spare_bytes(Staging(self.config.load_depth, 1)) // self.config.stage_bytes, MAX_STAGES)
+        return min(self._spare_bytes(Staging(_LOAD_DEPTH, 1)) // self.config.stage_bytes, MAX_STAGES)
 
     @property
     def staging(self) -> Staging:
         """Whatever the stages leave lets more stores drain behind the next tile's MMAs."""
-        options = [Staging(self.config.load_depth, stores, self.config.rolled) for stores in (4, 3, 2, 1)]
+        options = [Staging(_LOAD_DEPTH, stores, self.epilogue.heavy) for stores in (4, 3, 2, 1)]
         return next(s for s in options if self._spare_bytes(s) >= self.stages * self.config.stage_bytes)
 
     def _spare_bytes(self, staging: Staging) -> int:
@@ -177,7 +190,7 @@ class GemmPlan:
             return "the tile is not made of whole MMAs and runs"
         if not self.b.depth_major and piece % 64:
             return "an N-major operand comes in panels of 64 columns"
-        if config.atoms * config.tile_n // 2 * (1 + self.promotes) > 192:
+        if config.atoms * config.tile_n // 2 * (1 + self.promotes) > (128 if self.epilogue.heavy else 192):
             return "the accumulator does not fit in registers"
         if self.stages < 3:
             return "fewer than three stages fit in shared memory"

@@ -1,0 +1,74 @@
+"""Four decoder layers shaped like Qwen3-30B-A3B's, in transformers, under each implementation of the experts."""
+
+import copy
+from functools import partial
+
+import torch
+
+import fusemm
+
+from .contest import OURS, Contest, Entrant
+from .data import Workload
+
+SEQUENCE, CONTEXT = 4096, 512
+
+
+def workloads() -> list[Workload]:
+    tokens = {"train": 8192, "train-compiled": 8192, "batch-1-decode": 1, "batch-32-decode": 32}
+    return [Workload(name, count * 8, 2048, 768, experts=128, top_k=8) for name, count in tokens.items()]
+
+
+def _models(w: Workload, implementations: list[str]) -> dict:
+    """They share their weights."""
+    from transformers import AutoModel, Qwen3MoeConfig
+
+    fusemm.torch.register_transformers()
+    config = Qwen3MoeConfig(
+        vocab_size=256, hidden_size=w.hidden, moe_intermediate_size=w.intermediate, num_hidden_layers=4, head_dim=128,
+        num_attention_heads=32, num_key_value_heads=4, num_experts=w.experts, num_experts_per_tok=w.top_k, norm_topk_prob=True,
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        first = AutoModel.from_config(config, dtype=torch.bfloat16)
+    models = {name: copy.deepcopy(first, {id(p): p for p in first.parameters()}) for name in implementations}
+    for name, model in models.items():
+        model.set_experts_implementation(name)
+    return models
+
+
+def _train(model, x, dy):
+    y = model(inputs_embeds=x, use_cache=False).last_hidden_state
+    return y.detach(), *torch.autograd.grad(y, list(model.layers.parameters()), dy)
+
+
+def _peak_mib(run) -> float:
+    run()
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    return torch.cuda.max_memory_allocated() / 2**20
+
+
+@torch.no_grad()
+def _decode(model, x, cache):
+    y = model(inputs_embeds=x, past_key_values=cache).last_hidden_state
+    cache.crop(CONTEXT)
+    return (y,)
+
+
+def model(w: Workload) -> Contest:
+    tokens = w.rows // w.top_k
+    # At 8,192 tokens "batched_mm" needs hundreds of GiB, and "eager" loops over the experts on the host.
+    models = _models(w, [OURS, "grouped_mm", *["batched_mm"] * w.decode])
+    if w.decode:
+        with torch.no_grad():
+            cache = models[OURS](inputs_embeds=w.normal(tokens, CONTEXT, w.hidden), use_cache=True).past_key_values
+        x = w.normal(tokens, 1, w.hidden)
+        runs = {name: partial(_decode, model, x, cache) for name, model in models.items()}
+    else:
+        x, dy = (w.normal(tokens // SEQUENCE, SEQUENCE, w.hidden) for _ in range(2))
+        for layer in (layer for model in models.values() for layer in model.layers if "compiled" in w.name):
+            layer.compile(dynamic=False)
+        runs = {name: partial(_train, model, x.requires_grad_(), dy) for name, model in models.items()}
+    # Rounding flips near ties in later routers, so agreement is checked on the first layer's experts.
+    entrants = {name: Entrant(run, lambda _, name=name: [models[name].layers[0].mlp(x).detach()]) for name, run in runs.items()}
+    return Contest(0, entrants, notes={"peak MiB": {name: _peak_mib(run) for name, run in runs.items()}})
