@@ -14,6 +14,7 @@ from pathlib import Path
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU with torch here.
 
 import torch
+import torch._inductor.config
 
 from . import data, layer_suites, model_suite, report
 from .contest import OURS
@@ -47,6 +48,7 @@ SUITES = {
 def _contest(suite: str, w: data.Workload):
     module, function = SUITES[suite][1].split(".")
     torch.compiler.reset()  # Or the shapes of earlier workloads would exhaust torch.compile's recompile limit.
+    torch._inductor.config.autotune_local_cache = False  # What warming tuned, it tuned on a shared GPU.
     gc.collect()
     torch.cuda.empty_cache()
     return getattr(importlib.import_module(f".{module}", __package__), function)(w)
@@ -54,9 +56,11 @@ def _contest(suite: str, w: data.Workload):
 
 def _warm(job: tuple[str, int]) -> None:
     """Fills the disk caches of every compiler. A failure here shows again, in full, when it is timed."""
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # So that JAX gives memory back to the other processes.
     try:
-        for entrant in _contest(job[0], SUITES[job[0]][2]()[job[1]]).entrants.values():
-            entrant.run()
+        for name, entrant in _contest(job[0], SUITES[job[0]][2]()[job[1]]).entrants.items():
+            if name == OURS or not job[0].startswith("jax"):  # XLA's tuning needs the GPU to itself.
+                entrant.run()
     except Exception as error:
         print(f"warming {job}: {str(error)[:80]!r}", file=sys.stderr)
     gc.collect()
@@ -66,7 +70,13 @@ def _warm(job: tuple[str, int]) -> None:
 def _measure(suite: str, w: data.Workload) -> dict:
     contest = _contest(suite, w)
     peers = [name for name, entrant in contest.entrants.items() if entrant.comparable and name != OURS]
-    return {"workload": w.name, "flops": contest.flops, "ms": contest.measure(w.decode), "peers": peers, "notes": contest.notes}
+    return {
+        "workload": w.name,
+        "flops": contest.flops,
+        "ms": contest.measure(w.decode),
+        "peers": peers,
+        "notes": contest.notes,
+    }
 
 
 def main() -> int:
@@ -81,11 +91,16 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU")
     if args.jobs:
-        jobs = [(name, i) for name in reversed(names) if not name.startswith("jax") for i in range(len(SUITES[name][2]()))]
+        jobs = [(name, index) for name in names for index in range(len(SUITES[name][2]()))]
+        jobs.sort(key=lambda job: job[0] != "model")  # The slowest first.
         with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
             pool.map(importlib.import_module("benchmarks.__main__")._warm, jobs, chunksize=1)
     packages = ("nvidia-cutlass-dsl", "torch", "jax", "quack-kernels", "transformers")
-    results = {"gpu": torch.cuda.get_device_name(), "versions": {name: version(name) for name in packages}, "suites": {}}
+    results = {
+        "gpu": torch.cuda.get_device_name(),
+        "versions": {name: version(name) for name in packages},
+        "suites": {},
+    }
     args.out.mkdir(parents=True, exist_ok=True)
     text = ""
     for name in names:

@@ -32,10 +32,14 @@ class Contest:
         for name, entrant in self.entrants.items():
             for index, (a, b) in enumerate(zip(ours, results(entrant), strict=True) if entrant.comparable else ()):
                 a, b = a.squeeze(), b.squeeze()
-                error = torch.linalg.vector_norm(a - b, dtype=torch.float32) / torch.linalg.vector_norm(b, dtype=torch.float32)
+                error = torch.linalg.vector_norm(a - b, dtype=torch.float32) / torch.linalg.vector_norm(
+                    b, dtype=torch.float32
+                )
                 if a.shape != b.shape or not error < 2e-2:
                     raise AssertionError(f"result {index} of {name} differs from ours by {error:.3g}")
 
     def measure(self, flush: bool) -> dict[str, float]:
         self.check_agreement()
-        return timing.interleave({name: entrant.run for name, entrant in self.entrants.items()}, flush=flush, timer=self.timer)
+        return timing.interleave(
+            {name: entrant.run for name, entrant in self.entrants.items()}, flush=flush, timer=self.timer
+        )

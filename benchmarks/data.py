@@ -53,7 +53,9 @@ class Workload:
 
     @cached_property
     def choices(self) -> torch.Tensor:
-        return torch.multinomial(self._popularity.expand(self.rows // self.top_k, -1), self.top_k, generator=self._generator)
+        return torch.multinomial(
+            self._popularity.expand(self.rows // self.top_k, -1), self.top_k, generator=self._generator
+        )
 
     @cached_property
     def prob(self) -> torch.Tensor:
@@ -74,11 +76,15 @@ class Workload:
 
     @cached_property
     def w_up(self) -> torch.Tensor:
-        return self.normal(*[self.experts][: bool(self.experts)], 2 * self.intermediate, self.hidden, scale=self.hidden**-0.5)
+        return self.normal(
+            *[self.experts][: bool(self.experts)], 2 * self.intermediate, self.hidden, scale=self.hidden**-0.5
+        )
 
     @cached_property
     def w_down(self) -> torch.Tensor:
-        return self.normal(*[self.experts][: bool(self.experts)], self.hidden, self.intermediate, scale=self.intermediate**-0.5)
+        return self.normal(
+            *[self.experts][: bool(self.experts)], self.hidden, self.intermediate, scale=self.intermediate**-0.5
+        )
 
 
 def from_halves(x: torch.Tensor, layout: str, axis: int) -> torch.Tensor:

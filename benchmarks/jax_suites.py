@@ -22,7 +22,10 @@ from .layer_suites import moe_inputs, training_step
 WINNERS = Path(__file__).with_name("pallas_configs.json")
 PALLAS_KEYS = ("block_m", "block_n", "block_k", "max_concurrent_steps", "grid_block_n")
 PALLAS_SPACE = [
-    (m, n, 64, steps, band) for m, n in ((64, 128), (64, 256), (128, 128), (192, 128)) for steps in (2, 4) for band in (2, 4)
+    (m, n, 64, steps, band)
+    for m, n in ((64, 128), (64, 256), (128, 128), (192, 128))
+    for steps in (2, 4)
+    for band in (2, 4)
 ]
 
 
@@ -65,7 +68,9 @@ def forward(w: Workload) -> Contest:
         return to_halves(pre, "blocks32", -1).roll(0 if w.experts else w.intermediate, 1), activation
 
     def grouped(x, weights, ends, alpha, prob):
-        return fusemm.grouped_gemm_glu_jax_sm100(x, ends, alpha, weights, 2 * w.intermediate, prob, generate_c=True)[::-1]
+        return fusemm.grouped_gemm_glu_jax_sm100(x, ends, alpha, weights, 2 * w.intermediate, prob, generate_c=True)[
+            ::-1
+        ]
 
     if w.experts:
         ones = torch.ones_like(w.prob)
@@ -75,7 +80,9 @@ def forward(w: Workload) -> Contest:
         dense = partial(fusemm.gemm_swiglu_jax_sm100, ab12_dtype=jnp.bfloat16, c_dtype=jnp.bfloat16)
         ours = dense, *_arrays(w.x, from_halves(w.w_up.roll(w.intermediate, 0), "blocks32", -2))
         peer = _entrant(partial(_swiglu, lambda x, weights: x @ weights.T), *_arrays(w.x, w.w_up))
-    return Contest(2 * w.unit_flops, {OURS: _entrant(*ours, comparable=in_halves), "XLA or Pallas": peer}, timing.by_clock)
+    return Contest(
+        2 * w.unit_flops, {OURS: _entrant(*ours, comparable=in_halves), "XLA or Pallas": peer}, timing.by_clock
+    )
 
 
 def ragged_dot(w: Workload) -> Contest:
@@ -85,18 +92,26 @@ def ragged_dot(w: Workload) -> Contest:
 
 def moe(w: Workload) -> Contest:
     def step(dy, x, w_up, w_down, ids, weights):
-        y, pullback = jax.vjp(lambda x, w_up, w_down, weights: fusemm.moe(x, w_up, w_down, ids, weights), x, w_up, w_down, weights)
+        y, pullback = jax.vjp(
+            lambda x, w_up, w_down, weights: fusemm.moe(x, w_up, w_down, ids, weights), x, w_up, w_down, weights
+        )
         return y, *pullback(dy)
 
     dy, inputs = moe_inputs(w)
     inputs = (*inputs[:3], inputs[3].int(), inputs[4])
-    entrants = {OURS: _entrant(step, *_arrays(dy, *inputs)), "fusemm in torch": Entrant(partial(training_step, fusemm.moe, dy, *inputs))}
+    entrants = {
+        OURS: _entrant(step, *_arrays(dy, *inputs)),
+        "fusemm in torch": Entrant(partial(training_step, fusemm.moe, dy, *inputs)),
+    }
     return Contest(9 * w.unit_flops, entrants, timing.by_clock)
 
 
 def compile_space(w: Workload) -> dict:
     shapes = ((w.rows, w.hidden), (w.experts, w.hidden, 2 * w.intermediate))
-    operands = [*(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes), jax.ShapeDtypeStruct((w.experts,), jnp.int32)]
+    operands = [
+        *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes),
+        jax.ShapeDtypeStruct((w.experts,), jnp.int32),
+    ]
     fitting = [choice for choice in PALLAS_SPACE if 2 * w.intermediate % (choice[1] * choice[4]) == 0]
     with ThreadPoolExecutor() as pool:
         jobs = {choice: pool.submit(jax.jit(partial(_pallas, choice)).lower(*operands).compile) for choice in fitting}

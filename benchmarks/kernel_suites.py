@@ -36,8 +36,14 @@ def _swiglu(x, w, ends):
 def grouped_glu(w: Workload, x, weights, **options):
     ones = torch.ones(w.rows, 1, 1, device="cuda")
     options = {"sfa_tensor": None, "generate_c": True, "prob_tensor": ones} | options
-    return partial(fusemm.grouped_gemm_glu_wrapper_sm100, x, padded_offsets=w.ends, alpha_tensor=ones[: w.experts, 0, 0],
-                   b_tensor=weights, **options)
+    return partial(
+        fusemm.grouped_gemm_glu_wrapper_sm100,
+        x,
+        padded_offsets=w.ends,
+        alpha_tensor=ones[: w.experts, 0, 0],
+        b_tensor=weights,
+        **options,
+    )
 
 
 def _our_forward(w: Workload):
@@ -46,22 +52,32 @@ def _our_forward(w: Workload):
         run = grouped_glu(w, w.x[..., None], from_halves(w.w_up, "blocks32", -2).permute(1, 2, 0))
         return run, lambda pre: to_halves(pre, "blocks32", -1)
     up_first = from_halves(w.w_up.roll(w.intermediate, 0), "blocks32", -2)
-    run = partial(fusemm.gemm_swiglu_wrapper_sm100, w.x[..., None], up_first[..., None], ab12_dtype=torch.bfloat16,
-                  c_dtype=torch.bfloat16)
+    run = partial(
+        fusemm.gemm_swiglu_wrapper_sm100,
+        w.x[..., None],
+        up_first[..., None],
+        ab12_dtype=torch.bfloat16,
+        c_dtype=torch.bfloat16,
+    )
     return run, lambda pre: to_halves(pre, "blocks32", -1).roll(w.intermediate, 1)
 
 
 def forward(w: Workload) -> Contest:
     ends, (ours, in_halves) = w.ends if w.experts else None, _our_forward(w)
     choice = quack.best("act" if w.experts else "dense_act", w)
-    return Contest(2 * w.unit_flops, {
-        OURS: Entrant(ours, lambda result: (in_halves(result[0][..., 0]), result[1])),
-        "QuACK": Entrant(partial(quack.act, choice, w.x, from_halves(w.w_up, "pairs", -2), w.offsets if w.experts else None),
-                         lambda result: (to_halves(result[0], "pairs", -1), result[1])),
-        "torch": Entrant(partial(_swiglu, w.x, w.w_up, ends)),
-        "torch.compile": Entrant(partial(compiled(_swiglu), w.x, w.w_up, ends)),
-        "bare GEMM": Entrant(partial(_product, w.x, w.w_up, ends), None),
-    })
+    return Contest(
+        2 * w.unit_flops,
+        {
+            OURS: Entrant(ours, lambda result: (in_halves(result[0][..., 0]), result[1])),
+            "QuACK": Entrant(
+                partial(quack.act, choice, w.x, from_halves(w.w_up, "pairs", -2), w.offsets if w.experts else None),
+                lambda result: (to_halves(result[0], "pairs", -1), result[1]),
+            ),
+            "torch": Entrant(partial(_swiglu, w.x, w.w_up, ends)),
+            "torch.compile": Entrant(partial(compiled(_swiglu), w.x, w.w_up, ends)),
+            "bare GEMM": Entrant(partial(_product, w.x, w.w_up, ends), None),
+        },
+    )
 
 
 @Operation
@@ -89,24 +105,42 @@ def _dswiglu(dy, w_down, pre, prob, ends):
 
 def dglu(w: Workload) -> Contest:
     arguments, ones = dglu_arguments(w, from_halves(w.pre, "blocks32", -1)), torch.ones(w.experts, device="cuda")
-    peer = partial(quack.dact, quack.best("dact", w), w.dy, w.w_down, from_halves(w.pre, "pairs", -1), w.prob, w.offsets)
-    wrapper = partial(fusemm.grouped_gemm_dglu_wrapper_sm100, **arguments, sfa_tensor=None, alpha_tensor=ones,
-                      beta_tensor=ones, dprob_tensor=torch.zeros_like(w.prob))
-    return Contest(w.unit_flops, {
-        OURS: Entrant(partial(DGLU_WITH_ACTIVATION, arguments),
-                      lambda r: (to_halves(r["d_row_tensor"], "blocks32", -1), r["activation"], r["dprob_tensor"])),
-        "QuACK": Entrant(peer, lambda result: (to_halves(result[0], "pairs", -1), *result[1:])),
-        "torch.compile": Entrant(partial(compiled(_dswiglu), w.dy, w.w_down, w.pre, w.prob, w.ends)),
-        "wrapper, one store fewer": Entrant(wrapper, None),
-    })
+    peer = partial(
+        quack.dact, quack.best("dact", w), w.dy, w.w_down, from_halves(w.pre, "pairs", -1), w.prob, w.offsets
+    )
+    wrapper = partial(
+        fusemm.grouped_gemm_dglu_wrapper_sm100,
+        **arguments,
+        sfa_tensor=None,
+        alpha_tensor=ones,
+        beta_tensor=ones,
+        dprob_tensor=torch.zeros_like(w.prob),
+    )
+    return Contest(
+        w.unit_flops,
+        {
+            OURS: Entrant(
+                partial(DGLU_WITH_ACTIVATION, arguments),
+                lambda r: (to_halves(r["d_row_tensor"], "blocks32", -1), r["activation"], r["dprob_tensor"]),
+            ),
+            "QuACK": Entrant(peer, lambda result: (to_halves(result[0], "pairs", -1), *result[1:])),
+            "torch.compile": Entrant(partial(compiled(_dswiglu), w.dy, w.w_down, w.pre, w.prob, w.ends)),
+            "wrapper, one store fewer": Entrant(wrapper, None),
+        },
+    )
 
 
 def wgrad(w: Workload) -> Contest:
-    return Contest(2 * w.unit_flops, {
-        OURS: Entrant(partial(fusemm.grouped_gemm_wgrad_wrapper_sm100, w.pre.T, w.x, None, None, w.ends)),
-        "QuACK": Entrant(partial(quack.wgrad, quack.best("wgrad", w), w.pre, w.x, w.offsets), lambda result: [result]),
-        "torch": Entrant(partial(grouped_mm, w.pre.T, w.x, offs=w.ends), lambda result: [result]),
-    })
+    return Contest(
+        2 * w.unit_flops,
+        {
+            OURS: Entrant(partial(fusemm.grouped_gemm_wgrad_wrapper_sm100, w.pre.T, w.x, None, None, w.ends)),
+            "QuACK": Entrant(
+                partial(quack.wgrad, quack.best("wgrad", w), w.pre, w.x, w.offsets), lambda result: [result]
+            ),
+            "torch": Entrant(partial(grouped_mm, w.pre.T, w.x, offs=w.ends), lambda result: [result]),
+        },
+    )
 
 
 def scaled(w: Workload) -> Contest:
@@ -121,12 +155,24 @@ def scaled(w: Workload) -> Contest:
     x, weights, entrants = exact(w.x, 0.25), exact(w.w_up, 2.0**-6), {}
     for name in (None, "mxfp8", "mxfp4", "nvfp4"):
         a, b = (fusemm.quantize(t, name) for t in (x, weights)) if name else (None, None)
-        operands = (a.data, b.data) if name else (x[..., None], weights.permute(1, 2, 0) if w.experts else weights[..., None])
+        operands = (
+            (a.data, b.data) if name else (x[..., None], weights.permute(1, 2, 0) if w.experts else weights[..., None])
+        )
         options = {"sfa_tensor": a.scales, "sfb_tensor": b.scales, "sf_vec_size": a.block_size} if name else {}
         if w.experts:
-            mx = {"norm_const_tensor": torch.ones(1, device="cuda"), "d_dtype": torch.float8_e4m3fn} if name == "mxfp8" else {}
+            mx = (
+                {"norm_const_tensor": torch.ones(1, device="cuda"), "d_dtype": torch.float8_e4m3fn}
+                if name == "mxfp8"
+                else {}
+            )
             run = grouped_glu(w, *operands, **options, **mx)
         else:
-            run = partial(fusemm.gemm_swiglu_wrapper_sm100, *operands, ab12_dtype=torch.bfloat16, c_dtype=torch.bfloat16, **options)
+            run = partial(
+                fusemm.gemm_swiglu_wrapper_sm100,
+                *operands,
+                ab12_dtype=torch.bfloat16,
+                c_dtype=torch.bfloat16,
+                **options,
+            )
         entrants[name or OURS] = Entrant(run, lambda result: [result[0]])
     return Contest(2 * w.unit_flops, entrants)

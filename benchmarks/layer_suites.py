@@ -35,22 +35,32 @@ def _plain_mlp(x, w_up, w_down):
 def mlp(w: Workload) -> Contest:
     inputs = [x.requires_grad_() for x in (w.x, w.w_up, w.w_down)]
     layers = {OURS: fusemm.mlp, "torch.compile": compiled(_plain_mlp)}
-    return Contest(9 * w.unit_flops, {name: Entrant(partial(training_step, f, w.dy, *inputs)) for name, f in layers.items()})
+    return Contest(
+        9 * w.unit_flops, {name: Entrant(partial(training_step, f, w.dy, *inputs)) for name, f in layers.items()}
+    )
 
 
 def moe_inputs(w: Workload):
     """The incoming gradient, and the arguments of `fusemm.moe`."""
     tokens = w.rows // w.top_k
     x, weights = w.normal(tokens, w.hidden), w.prob.view(tokens, -1).bfloat16()
-    return w.normal(tokens, w.hidden), (*(t.requires_grad_() for t in (x, w.w_up, w.w_down)), w.choices, weights.requires_grad_())
+    return w.normal(tokens, w.hidden), (
+        *(t.requires_grad_() for t in (x, w.w_up, w.w_down)),
+        w.choices,
+        weights.requires_grad_(),
+    )
 
 
 def _transformers_experts(w: Workload):
     from transformers import Qwen3MoeConfig
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-    config = Qwen3MoeConfig(hidden_size=w.hidden, moe_intermediate_size=w.intermediate, num_experts=w.experts,
-                            experts_implementation="grouped_mm")
+    config = Qwen3MoeConfig(
+        hidden_size=w.hidden,
+        moe_intermediate_size=w.intermediate,
+        num_experts=w.experts,
+        experts_implementation="grouped_mm",
+    )
     with torch.device("meta"):
         experts = Qwen3MoeExperts(config)
     experts._parameters.update(gate_up_proj=w.w_up, down_proj=w.w_down)
@@ -68,7 +78,9 @@ def _route(ids, weights, experts: int):
 
 @compiled
 def _combine(rows, places, weights=None):
-    terms = (rows[places[:, k]].float() * (1 if weights is None else weights[:, k, None]) for k in range(places.shape[1]))
+    terms = (
+        rows[places[:, k]].float() * (1 if weights is None else weights[:, k, None]) for k in range(places.shape[1])
+    )
     return sum(terms).to(rows.dtype)
 
 
@@ -92,16 +104,23 @@ def moe(w: Workload) -> Contest:
     entrants["QuACK"] = Entrant(composed, lambda r: (*r[:2], to_halves(r[2], "pairs", -2), *r[3:]))
     for entrant in entrants.values():
         entrant.run()
-    return Contest(9 * w.unit_flops, entrants, notes={"MiB held": {name: held_mib(f, *inputs) for name, f in layers.items()}})
+    return Contest(
+        9 * w.unit_flops, entrants, notes={"MiB held": {name: held_mib(f, *inputs) for name, f in layers.items()}}
+    )
 
 
 def published(w: Workload) -> Contest:
     dy, inputs = moe_inputs(w)
     y, leaves = fusemm.moe(*inputs), [x for x in inputs if x.requires_grad]
-    passes = {"forward": partial(fusemm.moe, *inputs), "backward": partial(torch.autograd.grad, y, leaves, dy, retain_graph=True)}
+    passes = {
+        "forward": partial(fusemm.moe, *inputs),
+        "backward": partial(torch.autograd.grad, y, leaves, dy, retain_graph=True),
+    }
     times = timing.interleave(passes, rounds=3)
     rates = {name: units * w.unit_flops / times[name] / 1e9 for name, units in (("forward", 3), ("backward", 6))}
-    return Contest(9 * w.unit_flops, {OURS: Entrant(partial(training_step, fusemm.moe, dy, *inputs))}, notes={"TFLOP/s": rates})
+    return Contest(
+        9 * w.unit_flops, {OURS: Entrant(partial(training_step, fusemm.moe, dy, *inputs))}, notes={"TFLOP/s": rates}
+    )
 
 
 def _host_time(run, count: int, flush: bool) -> float:
@@ -122,7 +141,11 @@ def host(w: Workload) -> Contest:
         ours = partial(fusemm.gemm_swiglu_wrapper_sm100, a, b[..., :1])
     else:
         ours = grouped_glu(w, a, b)
-    return Contest(0, {OURS: Entrant(ours, lambda r: []), "torch.mm": Entrant(partial(torch.mm, w.x, w.w_up[0].T), None)}, _host_time)
+    return Contest(
+        0,
+        {OURS: Entrant(ours, lambda r: []), "torch.mm": Entrant(partial(torch.mm, w.x, w.w_up[0].T), None)},
+        _host_time,
+    )
 
 
 def host_workloads() -> list[Workload]:

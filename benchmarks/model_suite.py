@@ -24,8 +24,16 @@ def _models(w: Workload, implementations: list[str]) -> dict:
 
     fusemm.torch.register_transformers()
     config = Qwen3MoeConfig(
-        vocab_size=256, hidden_size=w.hidden, moe_intermediate_size=w.intermediate, num_hidden_layers=4, head_dim=128,
-        num_attention_heads=32, num_key_value_heads=4, num_experts=w.experts, num_experts_per_tok=w.top_k, norm_topk_prob=True,
+        vocab_size=256,
+        hidden_size=w.hidden,
+        moe_intermediate_size=w.intermediate,
+        num_hidden_layers=4,
+        head_dim=128,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        num_experts=w.experts,
+        num_experts_per_tok=w.top_k,
+        norm_topk_prob=True,
     )
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -51,7 +59,7 @@ def _peak_mib(run) -> float:
 @torch.no_grad()
 def _decode(model, x, cache):
     y = model(inputs_embeds=x, past_key_values=cache).last_hidden_state
-    cache.crop(CONTEXT)
+    cache.crop(-1)
     return (y,)
 
 
@@ -70,5 +78,7 @@ def model(w: Workload) -> Contest:
             layer.compile(dynamic=False)
         runs = {name: partial(_train, model, x.requires_grad_(), dy) for name, model in models.items()}
     # Rounding flips near ties in later routers, so agreement is checked on the first layer's experts.
-    entrants = {name: Entrant(run, lambda _, name=name: [models[name].layers[0].mlp(x).detach()]) for name, run in runs.items()}
+    entrants = {
+        name: Entrant(run, lambda _, name=name: [models[name].layers[0].mlp(x).detach()]) for name, run in runs.items()
+    }
     return Contest(0, entrants, notes={"peak MiB": {name: _peak_mib(run) for name, run in runs.items()}})

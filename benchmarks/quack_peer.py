@@ -25,7 +25,9 @@ SPACE = [(*tile, *cluster) for tile in TILES for cluster in ((2, 1), (1, 2))]
 def _config(tile_m, tile_n, pingpong, cluster_m, cluster_n):
     from quack.gemm_config import GemmConfig
 
-    return GemmConfig(tile_m, tile_n, pingpong=pingpong, cluster_m=cluster_m, cluster_n=cluster_n, is_dynamic_persistent=False)
+    return GemmConfig(
+        tile_m, tile_n, pingpong=pingpong, cluster_m=cluster_m, cluster_n=cluster_n, is_dynamic_persistent=False
+    )
 
 
 def act(choice, x, w_up, offsets=None, sources=None):
@@ -39,8 +41,18 @@ def dact(choice, dy, w_down, pre, prob, offsets, sources=None):
     """Returns the gradient of the pre-activation, the weighted activation, and the gradient of `prob`."""
     from quack.gemm_interface import gemm_dact
 
-    return gemm_dact(dy, w_down, pre, activation="swiglu", colvec_scale=prob, colvec_reduce=True, cu_seqlens_m=offsets,
-                     A_idx=sources, dynamic_scheduler=False, config=_config(*choice))
+    return gemm_dact(
+        dy,
+        w_down,
+        pre,
+        activation="swiglu",
+        colvec_scale=prob,
+        colvec_reduce=True,
+        cu_seqlens_m=offsets,
+        A_idx=sources,
+        dynamic_scheduler=False,
+        config=_config(*choice),
+    )
 
 
 def rows_gemm(choice, a, b, offsets):
@@ -57,7 +69,9 @@ def wgrad(choice, left, right, offsets, sources=None, transposed=False):
 
     shape = left.shape[1], right.shape[1]
     out = left.new_empty(len(offsets) - 1, *(shape[::-1] if transposed else shape))
-    gemm_tuned.fn(left.T, right, out.mT if transposed else out, cu_seqlens_k=offsets, A_idx=sources, config=_config(*choice))
+    gemm_tuned.fn(
+        left.T, right, out.mT if transposed else out, cu_seqlens_k=offsets, A_idx=sources, config=_config(*choice)
+    )
     return out
 
 
@@ -77,7 +91,9 @@ def _calls(w: Workload):
         "gather_act": partial(calls["act"], x=w.x[:tokens], sources=sources),
         "gather_dact": partial(backward, dy=w.dy[:tokens], sources=sources),
         "gather_wgrad_down": partial(wgrad, left=w.dy[:tokens], right=hidden, offsets=w.offsets, sources=sources),
-        "gather_wgrad_up": partial(wgrad, left=w.x[:tokens], right=w.pre, offsets=w.offsets, sources=sources, transposed=True),
+        "gather_wgrad_up": partial(
+            wgrad, left=w.x[:tokens], right=w.pre, offsets=w.offsets, sources=sources, transposed=True
+        ),
         "down": partial(rows_gemm, a=hidden, b=w.w_down.mT, offsets=w.offsets),
         "dx": partial(rows_gemm, a=w.pre, b=w.w_up, offsets=w.offsets),
     }
@@ -114,7 +130,9 @@ def compile_all(jobs):
 
 def search() -> None:
     jobs = [
-        (kernel, choice) for kernel in _small_calls() for choice in SPACE
+        (kernel, choice)
+        for kernel in _small_calls()
+        for choice in SPACE
         if not (kernel.startswith("gather") and choice[4] > 1) and not (kernel.endswith("act") and choice[1] % 32)
     ]
     jobs, winners, workloads = compile_all(jobs), {}, data.load("dense", "grouped")
@@ -123,11 +141,15 @@ def search() -> None:
         for kernel, call in _calls(w).items():
             runs = {choice: partial(call, choice) for name, choice in jobs if name == kernel}
             rough = timing.interleave(runs, rounds=1, burst_ms=4, flush=w.decode)
-            close = timing.interleave({c: runs[c] for c in sorted(rough, key=rough.get)[:4]}, rounds=3, burst_ms=15, flush=w.decode)
+            close = timing.interleave(
+                {c: runs[c] for c in sorted(rough, key=rough.get)[:4]}, rounds=3, burst_ms=15, flush=w.decode
+            )
             choice = winners.setdefault(w.name, {})[kernel] = min(close, key=close.get)
             print(f"{w.name:22}{kernel:18}{choice!s:28}{close[choice]:.3f} ms")
         torch.cuda.empty_cache()
-    WINNERS.write_text("{\n" + ",\n".join(f' "{name}": {json.dumps(found)}' for name, found in winners.items()) + "\n}\n")
+    WINNERS.write_text(
+        "{\n" + ",\n".join(f' "{name}": {json.dumps(found)}' for name, found in winners.items()) + "\n}\n"
+    )
 
 
 if __name__ == "__main__":

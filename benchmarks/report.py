@@ -15,16 +15,22 @@ def ratios(row: dict) -> dict[str, float]:
 
 def table(rows: list[dict]) -> str:
     rivals = list(dict.fromkeys(name for row in rows for name in ratios(row)))
-    notes = list(dict.fromkeys((kind, name) for row in rows for kind, figures in row["notes"].items() for name in figures))
+    notes = list(
+        dict.fromkeys((kind, name) for row in rows for kind, figures in row["notes"].items() for name in figures)
+    )
     lines = [["workload", "ms", "TFLOP/s", *rivals, *(f"{kind}: {name}" for kind, name in notes)]]
     lines.append(["---"] * len(lines[0]))
     for row in rows:
         ms, found = row["ms"][OURS], ratios(row)
-        lines.append([
-            row["workload"], f"{ms:.3g}", f"{row['flops'] / ms / 1e9:.0f}" if row["flops"] else "",
-            *(f"{found[name]:.2f}" if name in found else "" for name in rivals),
-            *(f"{row['notes'][kind][name]:.0f}" if name in row["notes"][kind] else "" for kind, name in notes),
-        ])
+        lines.append(
+            [
+                row["workload"],
+                f"{ms:.3g}",
+                f"{row['flops'] / ms / 1e9:.0f}" if row["flops"] else "",
+                *(f"{found[name]:.2f}" if name in found else "" for name in rivals),
+                *(f"{row['notes'][kind][name]:.0f}" if name in row["notes"][kind] else "" for kind, name in notes),
+            ]
+        )
     if rivals and all(row["flops"] for row in rows):
         means = (geometric_mean(ratios(row)[name] for row in rows) for name in rivals)
         lines.append(["**geometric mean**", "", "", *(f"**{mean:.2f}**" for mean in means), *[""] * len(notes)])
@@ -35,7 +41,9 @@ def chart(results: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
     shown = {name: suite for name, suite in results["suites"].items() if name in ("forward", "dglu", "wgrad", "moe")}
-    shown = shown or {name: suite for name, suite in results["suites"].items() if suite["rows"] and ratios(suite["rows"][0])}
+    shown = shown or {
+        name: suite for name, suite in results["suites"].items() if suite["rows"] and ratios(suite["rows"][0])
+    }
     if not shown:
         return
     heights = [len(suite["rows"]) + 1 for suite in shown.values()]

@@ -1,6 +1,6 @@
 """Times every GEMM of the benchmarks under each of our configs: the data behind `backends/cute/config.py`.
 
-    python -m benchmarks.sweep results.json
+python -m benchmarks.sweep results.json
 """
 
 import json
@@ -51,8 +51,10 @@ def _operations(w: Workload, make_saved) -> Iterator[tuple]:
 
 
 def _buffers(program, arguments, device: str) -> dict:
-    made = {name: torch.empty_strided(b.shape, b.strides, dtype=getattr(torch, b.dtype), device=device)
-            for name, b in program.allocations.items()}
+    made = {
+        name: torch.empty_strided(b.shape, b.strides, dtype=getattr(torch, b.dtype), device=device)
+        for name, b in program.allocations.items()
+    }
     return {name: arguments[name] for name in program.given} | made
 
 
@@ -78,7 +80,9 @@ def precompile(families) -> None:
         for _, operation, arguments in _operations(w, lambda op, given: _buffers(op.program(given)[0], given, "cpu")):
             program = operation.program(arguments)[0]
             lowerings = [Lowering(program.steps, TARGET)]
-            lowerings += [x for step in program.steps if isinstance(step, Tiles) and step.a for x in _variants(step).values()]
+            lowerings += [
+                x for step in program.steps if isinstance(step, Tiles) and step.a for x in _variants(step).values()
+            ]
             launches |= {launch.signature: launch for lowering in lowerings for launch in lowering.launches}
     print(f"{len(launches)} kernels")
     with multiprocessing.get_context("fork").Pool() as pool:
@@ -86,10 +90,17 @@ def precompile(families) -> None:
 
 
 def _bound(lowering: Lowering, buffers: dict) -> list:
-    buffers = buffers | {name: torch.empty(size, dtype=torch.uint8, device="cuda") for name, size in lowering.scratch.items()}
+    buffers = buffers | {
+        name: torch.empty(size, dtype=torch.uint8, device="cuda") for name, size in lowering.scratch.items()
+    }
 
     def launch_one(function, launch):
-        function(0, *(buffers[name].data_ptr() for name in launch.buffers.values()), *launch.sizes.values(), *launch.scalars.values())
+        function(
+            0,
+            *(buffers[name].data_ptr() for name in launch.buffers.values()),
+            *launch.sizes.values(),
+            *launch.scalars.values(),
+        )
 
     return [partial(launch_one, compiler.function(launch, TARGET.arch), launch) for launch in lowering.launches]
 
@@ -108,7 +119,9 @@ def sweep(w: Workload) -> Iterator[dict]:
                 close = {key: run for key, run in runs.items() if rough[key] < 1.35 * min(rough.values())}
                 times = rough | timing.interleave(close, rounds=2, burst_ms=50, flush=w.decode)
                 yield {
-                    "workload": w.name, "step": f"{name}.{number}", "problem": step.problem,
+                    "workload": w.name,
+                    "step": f"{name}.{number}",
+                    "problem": step.problem,
                     "chosen": str(astuple(chosen.launches[0].kernel.config)),
                     "ms": {str(key): round(ms, 4) for key, ms in times.items()},
                 }

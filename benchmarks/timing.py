@@ -46,10 +46,18 @@ def by_clock(run: Run, count: int, flush: bool = False) -> float:
     return (time.perf_counter() - start) * 1e3 / count
 
 
-def interleave(runs: Mapping[Any, Run], *, rounds: int = 5, burst_ms: float = 80.0, flush: bool = False,
-               timer: Callable[[Run, int, bool], float] = by_events) -> dict[Any, float]:
+def interleave(
+    runs: Mapping[Any, Run],
+    *,
+    rounds: int = 5,
+    burst_ms: float = 80.0,
+    flush: bool = False,
+    timer: Callable[[Run, int, bool], float] = by_events,
+) -> dict[Any, float]:
     """The median over rounds. Their order is shuffled, since a rival that draws little power speeds up the next."""
-    counts = {name: min(max(round(burst_ms / timer(run, 2, flush)), 3), 50 if flush else 250) for name, run in runs.items()}
+    counts = {
+        name: min(max(round(burst_ms / timer(run, 2, flush)), 3), 50 if flush else 250) for name, run in runs.items()
+    }
     shuffler, times = random.Random(0), {name: [] for name in runs}
     for _ in range(rounds):
         for name in shuffler.sample(list(runs), len(runs)):

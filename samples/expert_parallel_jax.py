@@ -11,7 +11,9 @@ jax.config.update("jax_num_cpu_devices", 4)
 mesh, split = jax.sharding.Mesh(jax.devices(), ("experts",)), PartitionSpec("experts")
 tokens, hidden, inner, experts, top_k = 48 * mesh.size, 64, 32, 4 * mesh.size, 2
 shapes = (tokens, hidden), (experts, 2 * inner, hidden), (experts, hidden, inner), (tokens, experts)
-x, w_up, w_down, scores = (jax.random.normal(jax.random.key(i), shape, jnp.bfloat16) / 4 for i, shape in enumerate(shapes))
+x, w_up, w_down, scores = (
+    jax.random.normal(jax.random.key(i), shape, jnp.bfloat16) / 4 for i, shape in enumerate(shapes)
+)
 weights, ids = jax.lax.top_k(jax.nn.softmax(scores), top_k)
 
 
@@ -26,4 +28,5 @@ gradient = jax.grad(lambda w: layer(arrays[0], w, *arrays[2:]).astype(jnp.float3
 
 expected = fusemm.moe(x, w_up, w_down, ids, weights)
 np.testing.assert_allclose(np.float32(layer(*arrays)), np.float32(expected), rtol=2e-2, atol=1e-3)
-print(f"{mesh.size} {jax.default_backend()} devices: matches one; gradient norm {np.linalg.norm(np.float32(gradient)):.1f}")
+norm = np.linalg.norm(np.float32(gradient))
+print(f"{mesh.size} {jax.default_backend()} devices: matches one; gradient norm {norm:.1f}")

@@ -19,7 +19,9 @@ rank, ranks = dist.get_rank(), dist.get_world_size()
 hidden, inner, experts, top_k = 64, 32, 4 * ranks, 2
 
 torch.manual_seed(0)  # Every rank makes all experts only so as to check the result.
-w_up, w_down = (torch.randn(experts, *shape).to(device, torch.bfloat16) / 8 for shape in ((2 * inner, hidden), (hidden, inner)))
+w_up, w_down = (
+    torch.randn(experts, *shape).to(device, torch.bfloat16) / 8 for shape in ((2 * inner, hidden), (hidden, inner))
+)
 own_up, own_down = (w.chunk(ranks)[rank].clone().requires_grad_() for w in (w_up, w_down))
 torch.manual_seed(1 + rank)
 x = torch.randn(50 + 30 * rank, hidden).to(device, torch.bfloat16)

@@ -9,8 +9,14 @@ fusemm.torch.register_transformers()
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 config = Qwen3MoeConfig(
-    vocab_size=256, hidden_size=64, moe_intermediate_size=32, num_hidden_layers=2, num_attention_heads=4,
-    num_key_value_heads=2, num_experts=8, num_experts_per_tok=2,
+    vocab_size=256,
+    hidden_size=64,
+    moe_intermediate_size=32,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    num_experts=8,
+    num_experts_per_tok=2,
 )
 torch.manual_seed(0)
 model = AutoModelForCausalLM.from_config(config, experts_implementation="fusemm").to(device)

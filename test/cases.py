@@ -5,9 +5,16 @@ from oracle import BF16, E4M3, E5M2, E8M0, F16, F32, FP4, atom_offset
 
 # Name: element dtype, scale dtype, block size.
 FORMATS = {
-    "bf16": (BF16, None, 16), "fp16": (F16, None, 16), "fp32": (F32, None, 16), "e4m3": (E4M3, None, 16),
-    "e5m2": (E5M2, None, 16), "mxfp8": (E4M3, E8M0, 32), "mxe5m2": (E5M2, E8M0, 32), "mxfp4": (FP4, E8M0, 32),
-    "mxfp4/16": (FP4, E8M0, 16), "nvfp4": (FP4, E4M3, 16),
+    "bf16": (BF16, None, 16),
+    "fp16": (F16, None, 16),
+    "fp32": (F32, None, 16),
+    "e4m3": (E4M3, None, 16),
+    "e5m2": (E5M2, None, 16),
+    "mxfp8": (E4M3, E8M0, 32),
+    "mxe5m2": (E5M2, E8M0, 32),
+    "mxfp4": (FP4, E8M0, 32),
+    "mxfp4/16": (FP4, E8M0, 16),
+    "nvfp4": (FP4, E4M3, 16),
 }
 RAGGED = (70, 0, 257, 1, 33)
 ALIGNED = (128, 0, 256, 128)  # As column-wise scales need.
@@ -47,7 +54,8 @@ class Maker:
         }
         if scale_dtype:
             arguments |= {
-                "sfa_tensor": self.scales(m, k, a_batch, scale_dtype, size), "sf_vec_size": size,
+                "sfa_tensor": self.scales(m, k, a_batch, scale_dtype, size),
+                "sf_vec_size": size,
                 "sfb_tensor": self.scales(n, k, b_batch, scale_dtype, size, weight),
             }
         return arguments
@@ -63,10 +71,13 @@ def dense(fusion, name, m=200, n=320, k=160, batch=1, majors="kk", seed=0, **opt
     return fusion, arguments | options
 
 
-def grouped(fusion, name, sizes=RAGGED, n=320, k=160, spare=9, majors="kk", discrete=False, bias=None, seed=0, **options):
+def grouped(
+    fusion, name, sizes=RAGGED, n=320, k=160, spare=9, majors="kk", discrete=False, bias=None, seed=0, **options
+):
     make, rows, experts = Maker(seed), sum(sizes) + spare, len(sizes)
     arguments = make.operands(name, rows, n, k, 1, experts, majors) | {
-        "padded_offsets": np.cumsum(sizes, dtype=np.int32), "alpha_tensor": make.normal(experts, scale=0.3) + F32.type(1),
+        "padded_offsets": np.cumsum(sizes, dtype=np.int32),
+        "alpha_tensor": make.normal(experts, scale=0.3) + F32.type(1),
         "prob_tensor": make.normal((rows, 1, 1)),
     }
     if fusion != "grouped_gemm":
@@ -121,8 +132,11 @@ def rope(name, tokens=160, heads=3, k=160, w_out_in=True):
     make, (dtype, scale_dtype, _) = Maker(), FORMATS[name]
     angles = make.normal((tokens, 64))
     arguments = {
-        "x": make.normal((tokens, k), dtype), "w": make.normal((192 * heads, k), dtype), "w_out_in": w_out_in,
-        "cos": np.cos(angles).astype(BF16), "sin": np.sin(angles).astype(BF16),
+        "x": make.normal((tokens, k), dtype),
+        "w": make.normal((192 * heads, k), dtype),
+        "w_out_in": w_out_in,
+        "cos": np.cos(angles).astype(BF16),
+        "sin": np.sin(angles).astype(BF16),
     }
     for key, rows in (("x_scale", tokens), ("w_scale", 192 * heads)) if scale_dtype else ():
         arguments[key] = make.rng.integers(124, 129, (rows, k // 32), np.uint8)
@@ -180,9 +194,24 @@ def _table():
     yield grouped, "grouped_gemm_glu_hadamard", "nvfp4", dict(act_func="situglu", bias=BF16, d_dtype=F16, **RHT)
     yield grouped, "grouped_gemm_glu_hadamard", "mxfp4", dict(act_func="srelu", discrete=True, **RHT)
     quant = "grouped_gemm_glu_hadamard_quant"
-    yield grouped, quant, "nvfp4", dict(d_dtype=FP4, rht_colwise_dtype=FP4, norm_const=9.0, rht_norm_const=20.0, n=256, **RHT)
-    yield grouped, quant, "nvfp4", dict(rht_rowwise_dtype=FP4, act_func="geglu", glu_limit=1.5, glu_alpha=0.5, discrete=True, **RHT)
-    yield grouped, quant, "mxfp4/16", dict(d_dtype=FP4, rht_rowwise_dtype=BF16, rht_colwise_dtype=FP4, act_func="srelu", **RHT)
+    yield (
+        grouped,
+        quant,
+        "nvfp4",
+        dict(d_dtype=FP4, rht_colwise_dtype=FP4, norm_const=9.0, rht_norm_const=20.0, n=256, **RHT),
+    )
+    yield (
+        grouped,
+        quant,
+        "nvfp4",
+        dict(rht_rowwise_dtype=FP4, act_func="geglu", glu_limit=1.5, glu_alpha=0.5, discrete=True, **RHT),
+    )
+    yield (
+        grouped,
+        quant,
+        "mxfp4/16",
+        dict(d_dtype=FP4, rht_rowwise_dtype=BF16, rht_colwise_dtype=FP4, act_func="srelu", **RHT),
+    )
     yield grouped, quant, "nvfp4", dict(d_dtype=FP4, sf_fp8_dtype_override="e5m3", **RHT)
     yield grouped, "grouped_gemm_dglu", "bf16", dict(generate_dbias=True)
     yield grouped, "grouped_gemm_dglu", "bf16", dict(discrete=True, majors="kn", act_func="dgeglu", saved=F32, **GEGLU)
@@ -194,7 +223,12 @@ def _table():
     yield grouped, "grouped_gemm_dsrelu", "mxfp8", dict(d_dtype=E4M3, discrete=True, generate_dbias=True, **MX)
     # The remaining formats and weight modes. Only the pre-pass differs, so these share their GEMM kernels.
     for name in ("nvfp4", "mxfp4"):
-        for fusion in ("grouped_gemm_swiglu", "discrete_grouped_gemm_swiglu", "grouped_gemm_dswiglu", "discrete_grouped_gemm_dswiglu"):
+        for fusion in (
+            "grouped_gemm_swiglu",
+            "discrete_grouped_gemm_swiglu",
+            "grouped_gemm_dswiglu",
+            "discrete_grouped_gemm_dswiglu",
+        ):
             yield grouped, fusion, name, {}
     for name in ("nvfp4", "mxfp4", "mxfp8"):
         for discrete in (False, True):
@@ -218,8 +252,11 @@ def _table():
 
 
 def _label(builder, *words, options):
-    shown = [key if value is True else f"{key}={getattr(value, 'name', value)}" for key, value in options.items()
-             if key not in ("sizes", "spare", "norm_const_tensor", *GEGLU) and value is not False]
+    shown = [
+        key if value is True else f"{key}={getattr(value, 'name', value)}"
+        for key, value in options.items()
+        if key not in ("sizes", "spare", "norm_const_tensor", *GEGLU) and value is not False
+    ]
     return "-".join([*([] if len(words) == 2 else [builder.__name__]), *words, *shown]).replace(" ", "")
 
 

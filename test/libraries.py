@@ -50,7 +50,9 @@ class Numpy:
 
     def arguments(self, fusion, arguments):
         """Also returns the targets of each pointer array, which must outlive the call."""
-        targets = {name: [self.target(x) for x in value] for name, value in arguments.items() if isinstance(value, list)}
+        targets = {
+            name: [self.target(x) for x in value] for name, value in arguments.items() if isinstance(value, list)
+        }
         converted = {
             name: self.array(self.spell(fusion, name, value, arguments)) if isinstance(value, np.ndarray) else value
             for name, value in arguments.items()
@@ -61,7 +63,10 @@ class Numpy:
         return self.array(np.ascontiguousarray(x.transpose(ATOM_STORED) if x.ndim == 6 else x))
 
     def results(self, fusion, arguments, results, targets):
-        host = {key: None if x is None else self.unspell(fusion, key, self.numpy(x), arguments) for key, x in results.items()}
+        host = {
+            key: None if x is None else self.unspell(fusion, key, self.numpy(x), arguments)
+            for key, x in results.items()
+        }
         for key, x in host.items():
             if x is not None and x.dtype == np.uint8 and "scales" not in key:
                 host[key] = unpack(x, min(x.ndim - 1, 1))
@@ -77,7 +82,9 @@ class Numpy:
 
     def run(self, fusion, arguments):
         converted, targets = self.arguments(fusion, arguments)
-        return self.results(fusion, arguments, self.call(getattr(fusemm, f"{fusion}_wrapper_sm100"), converted), targets)
+        return self.results(
+            fusion, arguments, self.call(getattr(fusemm, f"{fusion}_wrapper_sm100"), converted), targets
+        )
 
 
 class Torch(Numpy):
@@ -111,7 +118,9 @@ class Jax(Numpy):
         self.jax, self.device, self.name, self.on_gpu = jax, jax.devices(device)[0], f"jax-{device}", device == "cuda"
 
     def array(self, x):
-        return self.jax.device_put(np.array(pack(x) if x.dtype == FP4 else x, order="C"), self.device).block_until_ready()
+        return self.jax.device_put(
+            np.array(pack(x) if x.dtype == FP4 else x, order="C"), self.device
+        ).block_until_ready()
 
     def numpy(self, x):
         return np.asarray(x)
@@ -157,7 +166,7 @@ def class_of(fusion, arguments):
 
 
 def construct(cls, values):
-    """Builds a class from whatever `values`, named as for a wrapper, it has parameters for. Returns how to execute it."""
+    """Builds a class from `values`, which are named as for a wrapper. Also returns the arguments of `execute`."""
 
     def pick(function):
         chosen = {}

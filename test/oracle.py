@@ -16,7 +16,9 @@ E8M0, FP4 = map(np.dtype, (ml_dtypes.float8_e8m0fnu, ml_dtypes.float4_e2m1fn))
 E5M3 = "e5m3"
 FP8 = (E4M3, E5M2)
 TARGET = {E4M3: 448, E5M2: 128, FP4: 6}
-E5M3_VALUES = np.array([(code % 8 / 8 + (code > 7)) * 2.0 ** (max(code // 8, 1) - 15) for code in range(255)] + [np.nan])
+E5M3_VALUES = np.array(
+    [(code % 8 / 8 + (code > 7)) * 2.0 ** (max(code // 8, 1) - 15) for code in range(255)] + [np.nan]
+)
 SYLVESTER = np.array([[(-1.0) ** (r & t).bit_count() for t in range(16)] for r in range(16)])
 FLOAT32_ERROR = 1e-5
 
@@ -88,7 +90,9 @@ def within(name, got, low, high):
     wrong = ~((low <= got) & (got <= high))
     if wrong.any():
         at = tuple(map(int, np.argwhere(wrong)[0]))
-        raise AssertionError(f"{name}: {wrong.sum()} of {wrong.size} wrong; at {at}, {got[at]} is not in [{low[at]}, {high[at]}]")
+        raise AssertionError(
+            f"{name}: {wrong.sum()} of {wrong.size} wrong; at {at}, {got[at]} is not in [{low[at]}, {high[at]}]"
+        )
 
 
 def check_blocks(name, y, codes, scales, axis, size, dtype, scale_dtype, norm):
@@ -138,7 +142,10 @@ class Check:
         if scales is None:
             return f64(values)
         rows, depth, _ = values.shape
-        return f64(values) * f64(from_atoms(scales, rows, -(-depth // self.size)), self.scale_kind).repeat(self.size, 1)[:, :depth]
+        return (
+            f64(values)
+            * f64(from_atoms(scales, rows, -(-depth // self.size)), self.scale_kind).repeat(self.size, 1)[:, :depth]
+        )
 
     def product(self):
         a, b, sfb = self.operand(self["a_tensor"], self.get("sfa_tensor")), self.get("b_tensor"), self.get("sfb_tensor")
@@ -148,7 +155,9 @@ class Check:
         b = self.operand(b, sfb)
         if self.spans is None:
             return np.stack([a[:, :, i] @ b[:, :, i].T for i in range(a.shape[2])], -1)
-        return np.concatenate([a[start:end, :, 0] @ b[:, :, e].T for e, (start, end) in enumerate(self.spans)])[..., None]
+        return np.concatenate([a[start:end, :, 0] @ b[:, :, e].T for e, (start, end) in enumerate(self.spans)])[
+            ..., None
+        ]
 
     def per_expert(self, name, default=None):
         """(..., L) spread over the live rows, as (rows, ..., 1)."""
@@ -180,7 +189,9 @@ class Check:
             stored = from_atoms(view, padded, -(-rows // size)).transpose(1, 0, 2)
         used = -(-width // size) if axis else width
         assert not stored[:, used:].view(np.uint8).any(), f"{scales_key}: unused slots must be zero"
-        check_blocks(key, y, self.take(key)[self.rows], f64(stored[:, :used], kind), axis, size, np.dtype(dtype), kind, norm)
+        check_blocks(
+            key, y, self.take(key)[self.rows], f64(stored[:, :used], kind), axis, size, np.dtype(dtype), kind, norm
+        )
 
     def both_ways(self, key, y, dtype, mx):
         if not mx:
@@ -211,7 +222,9 @@ def sides_of(z):
 
 def joined(first, second):
     rows, width, batch = first.shape
-    return np.stack([x.reshape(rows, width // 32, 32, batch) for x in (first, second)], 2).reshape(rows, 2 * width, batch)
+    return np.stack([x.reshape(rows, width // 32, 32, batch) for x in (first, second)], 2).reshape(
+        rows, 2 * width, batch
+    )
 
 
 def gate_terms(c, name, g, u):
@@ -393,8 +406,20 @@ def grouped_gemm_glu_hadamard_quant(c):
         width, flat, flat_scales = y.shape[1], c.take("rht_colwise_tensor"), c.take("sfrht_colwise_tensor")
         codes = np.concatenate([flat[width * a : width * b].reshape(width, b - a).T for a, b in c.spans])
         scales = f64(from_group_atoms(flat_scales, width, c.spans, 16), rht_kind)
-        check_blocks("colwise", _transformed(x, 0).rounded(BF16), codes[..., None], scales[..., None], 0, 16, FP4, rht_kind, rht_norm)
-    c.finish("c_tensor d_tensor sfd_tensor rht_rowwise_tensor sfrht_rowwise_tensor rht_colwise_tensor sfrht_colwise_tensor")
+        check_blocks(
+            "colwise",
+            _transformed(x, 0).rounded(BF16),
+            codes[..., None],
+            scales[..., None],
+            0,
+            16,
+            FP4,
+            rht_kind,
+            rht_norm,
+        )
+    c.finish(
+        "c_tensor d_tensor sfd_tensor rht_rowwise_tensor sfrht_rowwise_tensor rht_colwise_tensor sfrht_colwise_tensor"
+    )
 
 
 def _gradient(c, y, sides):
@@ -408,7 +433,9 @@ def _gradient(c, y, sides):
         Near.of(np.stack([y[a:b].sum(0) for a, b in c.spans])).check("dbias_tensor", c.take("dbias_tensor"), BF16)
 
 
-def grouped_gemm_dglu(c, keys="d_row_tensor d_col_tensor dprob_tensor dbias_tensor amax_tensor sfd_row_tensor sfd_col_tensor"):
+def grouped_gemm_dglu(
+    c, keys="d_row_tensor d_col_tensor dprob_tensor dbias_tensor amax_tensor sfd_row_tensor sfd_col_tensor"
+):
     name, incoming = c.get("act_func", "dswiglu")[1:], c.product() * c.per_expert("alpha_tensor") ** 2
     beta = 1.0 if name == "geglu" and c["a_tensor"].dtype in TARGET else c.per_expert("beta_tensor", 1.0)
     f, df, h, dh = gate_terms(c, name, *sides_of(f64(c["c_tensor"])[c.rows] * beta))
@@ -427,15 +454,21 @@ def grouped_gemm_dswiglu(c):
 
 def grouped_gemm_dsrelu(c):
     incoming, r = c.product() * c.per_expert("alpha_tensor"), np.maximum(f64(c["c_tensor"])[c.rows], 0)
-    y, again, dtype = 2 * r * incoming * c.per_row("prob_tensor"), r * r * c.per_row("prob_tensor"), c.get("d_dtype", BF16)
+    y, again, dtype = (
+        2 * r * incoming * c.per_row("prob_tensor"),
+        r * r * c.per_row("prob_tensor"),
+        c.get("d_dtype", BF16),
+    )
     _gradient(c, y, [y])
     c.dprob(r * r * incoming, c.get("dprob_tensor", 0))
     if c["a_tensor"].dtype in FP8 and dtype in FP8:
         c.quantized("d_srelu_tensor", "sfd_col_d_srelu_tensor", again, dtype, 0, c["norm_const_tensor"].item())
     else:
         c.tile("d_srelu_tensor", again, dtype)
-    c.finish("d_row_tensor d_col_tensor d_srelu_tensor dprob_tensor dbias_tensor amax_tensor sfd_row_tensor "
-             "sfd_col_tensor sfd_col_d_srelu_tensor")
+    c.finish(
+        "d_row_tensor d_col_tensor d_srelu_tensor dprob_tensor dbias_tensor amax_tensor sfd_row_tensor "
+        "sfd_col_tensor sfd_col_d_srelu_tensor"
+    )
 
 
 def grouped_gemm_wgrad(c):
@@ -445,7 +478,9 @@ def grouped_gemm_wgrad(c):
             x = np.concatenate([flat[width * a : width * b].reshape(width, b - a).T for a, b in c.spans])
         if scales is None:
             return f64(x)
-        return f64(x)[c.rows] * f64(from_group_atoms(scales.ravel(), x.shape[1], c.spans, c.size), c.scale_kind).repeat(c.size, 0)
+        return f64(x)[c.rows] * f64(from_group_atoms(scales.ravel(), x.shape[1], c.spans, c.size), c.scale_kind).repeat(
+            c.size, 0
+        )
 
     a, b = by_token(c["a_tensor"].T, c.get("sfa_tensor")), by_token(c["b_tensor"], c.get("sfb_tensor"))
     w = np.stack([a[start:end].T @ b[start:end] for start, end in c.spans])

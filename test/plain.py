@@ -22,8 +22,10 @@ def activate(xp, z, activation, gate_layout):
         gate, up = (runs[:, :, side].reshape(len(z), z.shape[-1] // 2) for side in (0, 1))
     g = xp.where(gate <= limit, gate, limit)
     f = {
-        "relu": lambda: xp.where(g > 0, g, 0), "srelu": lambda: xp.where(g > 0, g * g, 0),
-        "silu": lambda: g * (0.5 + 0.5 * xp.tanh(0.5 * alpha * g)), "gelu": lambda: 0.5 * g * (1 + xp.erf(g / 2**0.5)),
+        "relu": lambda: xp.where(g > 0, g, 0),
+        "srelu": lambda: xp.where(g > 0, g * g, 0),
+        "silu": lambda: g * (0.5 + 0.5 * xp.tanh(0.5 * alpha * g)),
+        "gelu": lambda: 0.5 * g * (1 + xp.erf(g / 2**0.5)),
         "gelu_tanh": lambda: 0.5 * g * (1 + xp.tanh((2 / math.pi) ** 0.5 * (g + 0.044715 * g**3))),
     }[GATES.get(name, name)]()
     return f if up is None else f * (xp.where(abs(up) <= limit, up, limit * xp.sign(xp.round(up))) + offset)
@@ -49,8 +51,18 @@ def linear(xp, x, w, bias=None, activation=None, gate_layout="halves", group_end
     return _each_group(xp, function, x, group_ends)
 
 
-def mlp(xp, x, w_up, w_down, bias_up=None, bias_down=None, activation="swiglu", gate_layout="halves", group_ends=None,
-        transposed=False):
+def mlp(
+    xp,
+    x,
+    w_up,
+    w_down,
+    bias_up=None,
+    bias_down=None,
+    activation="swiglu",
+    gate_layout="halves",
+    group_ends=None,
+    transposed=False,
+):
     def function(rows, pick):
         hidden = activate(xp, _project(rows, w_up, bias_up, pick, transposed), activation, gate_layout)
         return _project(hidden, w_down, bias_down, pick, transposed)
@@ -67,8 +79,20 @@ def moe(xp, x, w_up, w_down, expert_ids, expert_weights, bias_up=None, bias_down
     return y
 
 
-def inputs(layer, dtype=BF16, tokens=(361,), hidden=136, inner=192, sizes=None, experts=5, top_k=3, bias=False,
-           column_major=False, seed=0, **options):
+def inputs(
+    layer,
+    dtype=BF16,
+    tokens=(361,),
+    hidden=136,
+    inner=192,
+    sizes=None,
+    experts=5,
+    top_k=3,
+    bias=False,
+    column_major=False,
+    seed=0,
+    **options,
+):
     """Arrays by name, and the other keyword arguments."""
     make, activation = Maker(seed), options.get("activation", None if layer == "linear" else "swiglu")
     width = inner * (2 if (activation[0] if isinstance(activation, tuple) else activation) in GATES else 1)
@@ -90,7 +114,9 @@ def inputs(layer, dtype=BF16, tokens=(361,), hidden=136, inner=192, sizes=None, 
         arrays["group_ends"] = np.cumsum(sizes, dtype=np.int32)
     if layer == "moe":
         ids = make.rng.integers(-1, experts + 1, (*tokens, top_k))
-        arrays["expert_ids"] = np.where(ids == 1, 0, ids).astype(np.int32 if bias else np.int64)  # Expert 1 stays empty.
+        arrays["expert_ids"] = np.where(ids == 1, 0, ids).astype(
+            np.int32 if bias else np.int64
+        )  # Expert 1 stays empty.
         arrays["expert_weights"] = make.normal((*tokens, top_k), dtype if bias else F32)
     return arrays, options
 
@@ -122,4 +148,6 @@ def assert_close(name, got, expected, tolerance):
     for index, (a, b) in enumerate(zip(got, expected, strict=True) if got.ndim == 3 else [(got, expected)]):
         error, size = np.linalg.norm(a - b), np.linalg.norm(b)
         assert error <= tolerance * size, f"{name}[{index}]: error {error} against a norm of {size}"
-        assert abs(a - b).max(initial=0) <= 12 * tolerance * abs(b).max(initial=0), f"{name}[{index}]: an element is off"
+        assert abs(a - b).max(initial=0) <= 12 * tolerance * abs(b).max(initial=0), (
+            f"{name}[{index}]: an element is off"
+        )

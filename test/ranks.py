@@ -4,7 +4,6 @@ import sys
 
 import numpy as np
 import plain
-import torch
 import torch.distributed as dist
 from libraries import library
 from oracle import F32
@@ -17,7 +16,12 @@ EXPERTS = 8
 def loads(ranks):
     """Tokens per rank, and a change to the choices. They are uneven, and leave ranks with nothing to send or to do."""
     uneven = [0, 70, 3, 40][-ranks:] if ranks != 2 else [0, 70]
-    return [([33] * ranks, lambda ids: ids), (uneven, lambda ids: ids), (uneven[::-1], lambda ids: ids % 2), ([0] * ranks, lambda ids: ids)]
+    return [
+        ([33] * ranks, lambda ids: ids),
+        (uneven, lambda ids: ids),
+        (uneven[::-1], lambda ids: ids % 2),
+        ([0] * ranks, lambda ids: ids),
+    ]
 
 
 def case(tokens, reroute):
@@ -44,7 +48,9 @@ def main(where):
 
         wanted = step(lambda options=options, **given: fusemm.moe(**given, **options), whole, dy)
         own = {name: share(name, x) for name, x in whole.items()}
-        found = step(lambda options=options, **given: fusemm.torch.expert_parallel_moe(**given, **options), own, share("dy", dy))
+        found = step(
+            lambda options=options, **given: fusemm.torch.expert_parallel_moe(**given, **options), own, share("dy", dy)
+        )
         for name in wanted:
             plain.assert_close(name, found[name].cpu(), share(name, wanted[name]).cpu(), 1e-4)
     print(f"rank {rank} agrees")

@@ -74,8 +74,11 @@ def test_class_matches_the_oracle(mutable, label):
 
 
 JAX_RESULTS = {
-    "gemm_amax": "c_tensor amax_tensor", "gemm_swiglu": "ab12_tensor c_tensor", "gemm_srelu": "c_tensor d_tensor",
-    "gemm_dsrelu": "d_tensor dprob_tensor", "grouped_gemm_glu": "d_tensor c_tensor",
+    "gemm_amax": "c_tensor amax_tensor",
+    "gemm_swiglu": "ab12_tensor c_tensor",
+    "gemm_srelu": "c_tensor d_tensor",
+    "gemm_dsrelu": "d_tensor dprob_tensor",
+    "grouped_gemm_glu": "d_tensor c_tensor",
     "grouped_gemm_dglu": "d_row_tensor dprob_tensor dbias_tensor",
 }
 FUSIONS = sorted(name.removesuffix("_wrapper_sm100") for name in dir(fusemm) if name.endswith("_wrapper_sm100"))
@@ -108,7 +111,11 @@ def test_jax_entry_point_matches_the_wrapper(where, fusion):
         found = jax.call(function, required | {new: values.get(old) for old, new in names.items()})
         expected = jax.run(fusion, arguments)
         keys = JAX_RESULTS.get(fusion, " ".join(expected)).split()
-        found = found if isinstance(found, dict) else dict(zip(keys, found if isinstance(found, tuple) else [found], strict=True))
+        found = (
+            found
+            if isinstance(found, dict)
+            else dict(zip(keys, found if isinstance(found, tuple) else [found], strict=True))
+        )
         found = jax.results(fusion, arguments, found, targets)
         np.testing.assert_equal(live_bits(found, arguments), live_bits({key: expected[key] for key in keys}, arguments))
         tried += 1

@@ -56,7 +56,11 @@ def test_api_base_checks():
     assert op._check_tensor_stride(x, (3, 1), (1, 0), "x") == ((3, 1), (1, 0))
     assert op._check_dtype(x, [torch.half, torch.float], "x") == torch.float and op._check_dtype(None, 1, "x") is None
     assert op._check_dtype(np.zeros(1, "float32"), cutlass.Float32, "x") == np.float32
-    for check, wrong in ((op._check_tensor_shape, (3, 2)), (op._check_tensor_stride, (1, 2)), (op._check_dtype, torch.half)):
+    for check, wrong in (
+        (op._check_tensor_shape, (3, 2)),
+        (op._check_tensor_stride, (1, 2)),
+        (op._check_dtype, torch.half),
+    ):
         with pytest.raises(ValueError, match=r"^x (tensor shape|tensor stride|dtype) mismatch"):
             check(x, wrong, name="x")
     assert op._unpad_tensor_to_ndim(op._pad_tensor_to_ndim(x, 4, "x"), 3, "x").shape == (2, 3, 1)
@@ -92,8 +96,14 @@ def test_tensor_desc_follows_torch(shape, data):
     x = torch.empty(shape).permute(data.draw(st.permutations(range(len(shape)))))
     desc, axis = Counting()._make_tensor_desc(x), st.integers(-len(shape) - 2, len(shape) + 1)
     target = data.draw(st.lists(st.sampled_from([-1, 1, 2, 3, 4, 6]), min_size=1, max_size=4))
-    for method, arguments in (("view", target), ("transpose", [data.draw(axis), data.draw(axis)]), ("contiguous", []),
-                              ("squeeze", []), ("squeeze", [data.draw(axis)]), ("unsqueeze", [data.draw(axis)])):
+    for method, arguments in (
+        ("view", target),
+        ("transpose", [data.draw(axis), data.draw(axis)]),
+        ("contiguous", []),
+        ("squeeze", []),
+        ("squeeze", [data.draw(axis)]),
+        ("unsqueeze", [data.draw(axis)]),
+    ):
         try:
             wanted = getattr(x, method)(*arguments)
         except (IndexError, RuntimeError) as error:

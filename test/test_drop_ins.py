@@ -14,7 +14,11 @@ SPANS = [(0, 70), (70, 70), (70, 203)]
 GROUPED_MM = {
     "rows": ((203, 40), (3, 40, 56), lambda a, b: torch.cat([a[s:e] @ b[g] for g, (s, e) in enumerate(SPANS)])),
     "depth": ((40, 203), (203, 56), lambda a, b: torch.stack([a[:, s:e] @ b[s:e] for s, e in SPANS])),
-    "columns": ((3, 56, 40), (40, 203), lambda a, b: torch.cat([a[g] @ b[:, s:e] for g, (s, e) in enumerate(SPANS)], 1)),
+    "columns": (
+        (3, 56, 40),
+        (40, 203),
+        lambda a, b: torch.cat([a[g] @ b[:, s:e] for g, (s, e) in enumerate(SPANS)], 1),
+    ),
     "batch": ((3, 50, 40), (3, 40, 56), torch.bmm),
 }
 
@@ -41,7 +45,10 @@ def test_grouped_mm(where, mode, compiled):
 @pytest.mark.parametrize("offset", [None, 0, 2])
 def test_ragged_dot(where, offset):
     lib, sizes = library(f"jax-{where}"), np.array([70, 3, 0, 133, 20], np.int32)
-    lhs, rhs = lib.array(Maker(0).normal((240, 40), BF16)), lib.array(Maker(1).normal((5 if offset is None else 2, 40, 56), BF16))
+    lhs, rhs = (
+        lib.array(Maker(0).normal((240, 40), BF16)),
+        lib.array(Maker(1).normal((5 if offset is None else 2, 40, 56), BF16)),
+    )
 
     def plain(lhs, rhs):
         whole = rhs if offset is None else jnp.zeros((5, 40, 56)).at[offset : offset + 2].set(rhs)
@@ -56,7 +63,10 @@ def test_ragged_dot(where, offset):
         y, pullback = jax.vjp(function, *operands)
         return y, *pullback(y)
 
-    found, wanted = jax.jit(lambda *x: run(ours, *x))(lhs, rhs), run(plain, lhs.astype("float32"), rhs.astype("float32"))
+    found, wanted = (
+        jax.jit(lambda *x: run(ours, *x))(lhs, rhs),
+        run(plain, lhs.astype("float32"), rhs.astype("float32")),
+    )
     assert found[0].dtype == jnp.float32
     for name, a, b in zip(("y", "lhs", "rhs"), found, wanted, strict=True):
         assert_close(name, a, b, 1e-2)

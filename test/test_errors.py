@@ -63,7 +63,12 @@ WRONG = [
     (DISCRETE, "sfb_ptrs", lambda x: x[:-1], "length mismatch"),
     (DISCRETE, "n", to(None), "positive integer"),
     (DISCRETE, "sf_vec_size", to(16), "must be one of 32"),
-    (QUANT, "sfa_tensor", lambda x: x.contiguous() if hasattr(x, "contiguous") else x.copy(), "stride mismatch.*atom view"),
+    (
+        QUANT,
+        "sfa_tensor",
+        lambda x: x.contiguous() if hasattr(x, "contiguous") else x.copy(),
+        "stride mismatch.*atom view",
+    ),
     (QUANT, "sfb_tensor", lambda x: x[..., :-1], "shape mismatch"),
     (QUANT, "norm_const_tensor", to(None), "is required when FP8 inputs are used"),
     (QUANT, "sf_fp8_dtype_override", to("e4m4"), "must be"),
@@ -77,7 +82,7 @@ WRONG = [
 def spoiled(lib, values, name, spoil):
     before = values.get(name)
     after = spoil(before)
-    fresh = isinstance(after, np.ndarray) and not lib.name == "numpy"
+    fresh = isinstance(after, np.ndarray) and lib.name != "numpy"
     return values | {name: lib.array(after) if fresh else after}
 
 
@@ -95,7 +100,9 @@ def untouched(lib, outputs):
 
 def compiled_glu(lib):
     values, _ = lib.arguments(*GLU)
-    values |= {f"{name}_tensor": lib.array(np.full((370, width, 1), 7, BF16)) for name, width in (("c", 320), ("d", 160))}
+    values |= {
+        f"{name}_tensor": lib.array(np.full((370, width, 1), 7, BF16)) for name, width in (("c", 320), ("d", 160))
+    }
     op, inputs = construct(class_of(*GLU), values | {"generate_c": True})
     op.compile()
     return op, inputs
@@ -148,7 +155,11 @@ def test_arrays_share_one_library_and_device():
 
 @pytest.mark.gpu
 def test_offsets_left_on_the_cpu():
-    x, w, ends = torch.ones(512, 128).cuda().bfloat16(), torch.ones(2, 128, 128).cuda().bfloat16(), torch.tensor([256, 512])
+    x, w, ends = (
+        torch.ones(512, 128).cuda().bfloat16(),
+        torch.ones(2, 128, 128).cuda().bfloat16(),
+        torch.tensor([256, 512]),
+    )
     with pytest.raises(ValueError, match=r"group_ends must be a CUDA tensor on cuda:0.* is on cpu"):
         fusemm.linear(x, w, group_ends=ends)
     torch.testing.assert_close(fusemm.linear(x, w, group_ends=ends.cuda()), x * 128)
@@ -174,18 +185,28 @@ def test_jax_errors_speak_of_jax():
 
 
 WRONG_LAYERS = [
-    ("mlp", "w_up", lambda x: x[:, :-1], "shape mismatch"), ("mlp", "w_up", lambda x: x[:-1], "multiple of 2"),
-    ("mlp", "w_down", lambda x: x[:, :-1], "shape mismatch"), ("mlp", "w_down", to(np.zeros((136, 192), F16)), "dtype mismatch"),
-    ("mlp", "x", to(np.zeros((4, 136), np.int32)), "dtype mismatch"), ("mlp", "activation", to("tanh"), "must be one of"),
-    ("mlp", "activation", to(None), "required"), ("mlp", "gate_layout", to("thirds"), "must be one of"),
-    ("linear", "bias", to(np.zeros(5, BF16)), "shape mismatch"), ("linear", "out_dtype", to("int8"), "must be one of"),
-    ("linear", "idle_sms", to(-1), "whole number"), ("moe", "expert_ids", lambda x: x[:-1], "shape mismatch"),
-    ("moe", "expert_ids", lambda x: x * 1.0, "dtype mismatch"), ("moe", "expert_weights", lambda x: x[:, :1], "shape mismatch"),
-    ("moe", "w_up", lambda x: x[0], "shape mismatch"), ("moe", "w_down", lambda x: x[1:], "shape mismatch"),
+    ("mlp", "w_up", lambda x: x[:, :-1], "shape mismatch"),
+    ("mlp", "w_up", lambda x: x[:-1], "multiple of 2"),
+    ("mlp", "w_down", lambda x: x[:, :-1], "shape mismatch"),
+    ("mlp", "w_down", to(np.zeros((136, 192), F16)), "dtype mismatch"),
+    ("mlp", "x", to(np.zeros((4, 136), np.int32)), "dtype mismatch"),
+    ("mlp", "activation", to("tanh"), "must be one of"),
+    ("mlp", "activation", to(None), "required"),
+    ("mlp", "gate_layout", to("thirds"), "must be one of"),
+    ("linear", "bias", to(np.zeros(5, BF16)), "shape mismatch"),
+    ("linear", "out_dtype", to("int8"), "must be one of"),
+    ("linear", "idle_sms", to(-1), "whole number"),
+    ("moe", "expert_ids", lambda x: x[:-1], "shape mismatch"),
+    ("moe", "expert_ids", lambda x: x * 1.0, "dtype mismatch"),
+    ("moe", "expert_weights", lambda x: x[:, :1], "shape mismatch"),
+    ("moe", "w_up", lambda x: x[0], "shape mismatch"),
+    ("moe", "w_down", lambda x: x[1:], "shape mismatch"),
 ]
 
 
-@pytest.mark.parametrize(("layer", "name", "spoil", "message"), WRONG_LAYERS, ids=[f"{r[1]}-{r[3]}" for r in WRONG_LAYERS])
+@pytest.mark.parametrize(
+    ("layer", "name", "spoil", "message"), WRONG_LAYERS, ids=[f"{r[1]}-{r[3]}" for r in WRONG_LAYERS]
+)
 def test_layers_name_the_argument(lib, layer, name, spoil, message):
     values = {key: lib.array(x) for key, x in plain.inputs(layer)[0].items()}
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
@@ -193,4 +214,6 @@ def test_layers_name_the_argument(lib, layer, name, spoil, message):
 
 
 def test_all_of_this_holds_without_assertions():
-    python("-O", "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-m", "not gpu", "-k", "not without_assertions")
+    python(
+        "-O", "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-m", "not gpu", "-k", "not without_assertions"
+    )

@@ -51,7 +51,11 @@ def test_an_expert_without_tokens_gets_a_zero_gradient(where):
 
 @pytest.mark.parametrize(("totals", "counts"), [((100, 256), (100, 156)), ((256,), (256,))])
 def test_rows_past_the_last_offset_are_neither_read_nor_left_dirty(where, totals, counts):
-    x, dy, w = ones(512, 64, device=where), ones(512, 128, device=where), ones(len(totals), 128, 64, device=where, grad=True)
+    x, dy, w = (
+        ones(512, 64, device=where),
+        ones(512, 128, device=where),
+        ones(len(totals), 128, 64, device=where, grad=True),
+    )
     x[256:], dy[256:] = torch.nan, torch.nan
     dirty_the_allocator(where, (512, 128), (512, 64))
     y = fusemm.linear(x.requires_grad_(), w, group_ends=ends(*totals, device=where))
@@ -82,7 +86,10 @@ def test_a_moe_layer_whose_experts_get_nothing(where, kind, tokens):
     arrays, _ = plain.inputs("moe", tokens=(tokens,), bias=True)
     arrays["expert_ids"][:] = 99
     found = results(library(f"{kind}-{where}"), fusemm.moe, arrays)
-    assert all(x.shape == arrays.get(name, arrays["x"]).shape and not x.any() for name, x in found.items()) and len(found) == 7
+    assert (
+        all(x.shape == arrays.get(name, arrays["x"]).shape and not x.any() for name, x in found.items())
+        and len(found) == 7
+    )
 
 
 def test_weight_gradient_off_the_tile_grid(where):
@@ -107,10 +114,12 @@ def force():
     choose = config.choose
 
     def apply(forced):
-        patch.side_effect = lambda plan_with, *rest: choose(plan_with, *rest) if plan_with(forced).objection() else plan_with(forced)
+        patch.side_effect = lambda plan_with, *rest: (
+            choose(plan_with, *rest) if plan_with(forced).objection() else plan_with(forced)
+        )
         forget_programs()
 
-    with mock.patch.object(config, "choose") as patch:
+    with mock.patch.object(config, "choose", side_effect=choose) as patch:
         yield apply
     forget_programs()
 
@@ -120,7 +129,10 @@ def force():
 def test_every_config_gives_the_same_right_bits(forced, force):
     from test_layers import results
 
-    lib, glu = library("torch-cuda"), cases.grouped("grouped_gemm_glu", "bf16", (257, 255), 640, 256, spare=0, generate_c=True)
+    lib, glu = (
+        library("torch-cuda"),
+        cases.grouped("grouped_gemm_glu", "bf16", (257, 255), 640, 256, spare=0, generate_c=True),
+    )
     arrays, _ = plain.inputs("moe", tokens=(6000,), hidden=520, inner=328)
 
     def run():
@@ -143,7 +155,9 @@ def test_no_rare_wrong_tiles(where, scaled):
         operands, options = (*(t.to(torch.float8_e4m3fn) for t in operands[:2]), *scales), {"sf_vec_size": 32}
     totals, wrong = ends(*range(128, 1025, 128), device=where), 0
     for _ in range(1000 if where == "cuda" else 2):
-        wrong += (fusemm.grouped_gemm_wgrad_wrapper_sm100(*operands, totals, **options)[0] != totals[:, None, None]).sum()
+        wrong += (
+            fusemm.grouped_gemm_wgrad_wrapper_sm100(*operands, totals, **options)[0] != totals[:, None, None]
+        ).sum()
     assert wrong == 0
 
 
@@ -189,7 +203,9 @@ def test_no_size_is_baked_into_a_cached_kernel(mutable):
 
 def test_backward_sums_repeat_bit_for_bit(where):
     lib, on_gpu = library(f"torch-{where}"), where == "cuda"
-    fusion, arguments = cases.grouped("grouped_gemm_dglu", "bf16", (256,) * 4, 4096, 512, generate_dbias=True, dprob_tensor=None)
+    fusion, arguments = cases.grouped(
+        "grouped_gemm_dglu", "bf16", (256,) * 4, 4096, 512, generate_dbias=True, dprob_tensor=None
+    )
     values, busy, first = lib.arguments(fusion, arguments)[0], torch.cuda.Stream() if on_gpu else None, None
     for run in range(100 if on_gpu else 2):
         if on_gpu and run % 2:
@@ -211,7 +227,9 @@ def test_nothing_wraps_at_two_to_the_31():
     assert_slices_equal([*y.split(524288), *dw, dx[-256:]], 0, 4096, 0, 128, 64)
     del dx
     ids = (torch.arange(len(x), device="cuda") >= 524288).long()[:, None]
-    y = fusemm.moe(x.detach(), w, torch.eye(64).expand(2, -1, -1).to(w), ids, torch.ones_like(ids).float(), activation="relu")
+    y = fusemm.moe(
+        x.detach(), w, torch.eye(64).expand(2, -1, -1).to(w), ids, torch.ones_like(ids).float(), activation="relu"
+    )
     assert_slices_equal([*y.split(524288), *torch.autograd.grad(y.sum(), w)[0]], 0, 4096, 0, 128)
 
 
@@ -229,8 +247,15 @@ def test_scale_padding_never_reaches_the_product(lib, n, k, dtype, scale_dtype, 
 def test_shapes_smaller_than_a_tile_stay_between_their_guards(where):
     room, f32 = torch.full((3, 32, 40, 1), 7.0, device=where), {"dtype": torch.float32, "device": where}
     w = (ones(32, 40, 96, device=where) * torch.arange(1, 33, device=where)[:, None, None]).permute(1, 2, 0)
-    fusemm.grouped_gemm_wrapper_sm100(ones(32, 96, 1, device=where), ends(*range(1, 33), device=where), ones(32, **f32), w,
-                                      prob_tensor=ones(32, 1, 1, **f32), d_dtype=torch.float32, d_tensor=room[1])
+    fusemm.grouped_gemm_wrapper_sm100(
+        ones(32, 96, 1, device=where),
+        ends(*range(1, 33), device=where),
+        ones(32, **f32),
+        w,
+        prob_tensor=ones(32, 1, 1, **f32),
+        d_dtype=torch.float32,
+        d_tensor=room[1],
+    )
     assert_slices_equal([room[0], room[2], *room[1]], 7, 7, *range(96, 96 * 33, 96))
 
 
@@ -248,18 +273,31 @@ def test_wrong_offsets_are_clamped(mutable, totals):
 def test_a_class_leaves_rows_past_the_last_offset_and_an_unwanted_c_alone(where):
     values, _ = library(f"torch-{where}").arguments(*cases.grouped("grouped_gemm", "bf16"))
     c, d = ones(2, 370, 320, 1, device=where)
-    op = fusemm.GroupedGemmSm100(values["a_tensor"], c, d, values["padded_offsets"], values["alpha_tensor"],
-                                 values["b_tensor"], sample_prob=values["prob_tensor"])
+    op = fusemm.GroupedGemmSm100(
+        values["a_tensor"],
+        c,
+        d,
+        values["padded_offsets"],
+        values["alpha_tensor"],
+        values["b_tensor"],
+        sample_prob=values["prob_tensor"],
+    )
     op(c_tensor=c, d_tensor=d, **values)
     assert (c == 1).all() and (d[361:] == 1).all() and (d[360] != 1).any()
-    fewer = {name: x[:300] for name, x in {"a_tensor": values["a_tensor"], "prob_tensor": values["prob_tensor"], "d_tensor": c}.items()}
+    fewer = {
+        name: x[:300]
+        for name, x in {"a_tensor": values["a_tensor"], "prob_tensor": values["prob_tensor"], "d_tensor": c}.items()
+    }
     op(c_tensor=None, **values | fewer)  # The row count may differ from the samples'.
     assert torch.equal(c[:300], d[:300])
 
 
 @pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
 def test_autocast(where, weight_dtype):
-    x, w = ones(6, 128, device=where, dtype=torch.float32, grad=True), ones(3, 32, 128, device=where, dtype=weight_dtype, grad=True)
+    x, w = (
+        ones(6, 128, device=where, dtype=torch.float32, grad=True),
+        ones(3, 32, 128, device=where, dtype=weight_dtype, grad=True),
+    )
     with torch.autocast(where, torch.bfloat16):
         y = fusemm.torch.grouped_mm(x, w.mT, offs=ends(1, 3, 6, device=where))
     y.backward(torch.ones_like(y))
@@ -281,18 +319,26 @@ def behind_slow_work(stream, tensor):
 def test_launches_and_outputs_follow_the_stream(spelling):
     from cuda.bindings.driver import CUstream
 
-    lib, stream, case = library("torch-cuda"), torch.cuda.Stream(), cases.grouped("grouped_gemm_glu", "bf16", discrete=True, k=2048)
+    lib, stream, case = (
+        library("torch-cuda"),
+        torch.cuda.Stream(),
+        cases.grouped("grouped_gemm_glu", "bf16", discrete=True, k=2048),
+    )
     values, _targets = lib.arguments(*case)
     fusemm.grouped_gemm_glu_wrapper_sm100(**values)
     values["a_tensor"] = behind_slow_work(stream, values["a_tensor"])
-    given = {"current": None, "torch": stream, "int": stream.cuda_stream, "CUstream": CUstream(stream.cuda_stream)}[spelling]
+    given = {"current": None, "torch": stream, "int": stream.cuda_stream, "CUstream": CUstream(stream.cuda_stream)}[
+        spelling
+    ]
     with torch.cuda.stream(None if given else stream):
         found = fusemm.grouped_gemm_glu_wrapper_sm100(**values, current_stream=given)
     assert not stream.query()
     del values["b_ptrs"]  # Its memory must not be handed out while the launch is still to read it.
     [torch.zeros(5, dtype=torch.int64, device="cuda") for _ in range(64)]
     address = found["d_tensor"].data_ptr()
-    owners = [s["stream"] for s in torch.cuda.memory_snapshot() if s["address"] <= address < s["address"] + s["total_size"]]
+    owners = [
+        s["stream"] for s in torch.cuda.memory_snapshot() if s["address"] <= address < s["address"] + s["total_size"]
+    ]
     assert owners == [stream.cuda_stream]
     stream.synchronize()
     oracle.check(*case, lib.results(*case, found, {}))
@@ -322,7 +368,7 @@ def test_warm_calls_do_not_synchronise():
     lib = library("torch-cuda")
     values, _ = lib.arguments(*cases.grouped("grouped_gemm_glu", "bf16"))
     tensors = {name: lib.array(x).requires_grad_(name != "expert_ids") for name, x in plain.inputs("moe")[0].items()}
-    for warm in (False, True):
+    for warm in (False, False, True):  # The first use of each of torch's own kernels waits for the device.
         torch.cuda.synchronize()
         torch.cuda._sleep(1_000_000_000 * warm)
         fusemm.grouped_gemm_glu_wrapper_sm100(**values)
@@ -345,7 +391,9 @@ def test_ragged_dot_expands_nothing(where):
     @jax.jit
     def step(lhs, rhs, sizes):
         traces.append(sizes)
-        return jax.value_and_grad(lambda *x: fusemm.jax.ragged_dot(*x, sizes).astype("float32").mean() * rows, (0, 1))(lhs, rhs)
+        return jax.value_and_grad(lambda *x: fusemm.jax.ragged_dot(*x, sizes).astype("float32").mean() * rows, (0, 1))(
+            lhs, rhs
+        )
 
     even = np.full(groups, rows // groups, np.int32)
     for sizes in (even, even + np.resize(np.int32([-16, 16]), groups)):
@@ -360,7 +408,9 @@ def test_an_output_that_was_not_asked_for_is_not_allocated():
     from fusemm.fusions.grouped_glu import GLU
 
     program, _ = GLU.program(cases.grouped("grouped_gemm_glu", "bf16")[1])
-    assert list(program.allocations) == ["d_tensor"] and {sink.kind for sink in program.steps[0].formula.sinks} == {"store"}
+    assert list(program.allocations) == ["d_tensor"] and {sink.kind for sink in program.steps[0].formula.sinks} == {
+        "store"
+    }
     assert len(program.steps[0].formula.sinks) == 1
 
 

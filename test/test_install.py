@@ -50,6 +50,8 @@ def test_the_demo_runs_once_installed(repository, tmp_path, source):
         python("-m", "venv", "--without-pip", home)
         site = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
         link_requirements(project["dependencies"] + project["optional-dependencies"].get(framework, []), site, set())
-        run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--no-deps", package, PYTHONPATH="")
+        run(
+            sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--no-deps", package, PYTHONPATH=""
+        )
         demo = shutil.copy(ROOT / "samples/demo.py", home)
         assert f"from {framework}, on" in run(home / "bin/python", demo, cwd=home, PYTHONPATH="")

@@ -14,7 +14,9 @@ traced = []
 
 
 @cute.kernel
-def _add_and_raise(x: cute.Tensor, doubled: cute.Tensor, total: cute.Tensor, peak: cute.Tensor, step: cutlass.Constexpr):
+def _add_and_raise(
+    x: cute.Tensor, doubled: cute.Tensor, total: cute.Tensor, peak: cute.Tensor, step: cutlass.Constexpr
+):
     row = cute.arch.thread_idx()[0]
     doubled[row] = x[row] * 2
     total[row, 0] += x[row] + step
@@ -30,12 +32,18 @@ def launch(stream, x, total, doubled, peak, *, step: cutlass.Constexpr):
 def make(form):
     """`total` starts from zeros or from an aliased input, and the kernel sees it transposed."""
     vector = jax.ShapeDtypeStruct((8,), jnp.float32)
-    options = {"input_spec": [None]} if form == "specs" else {"input_output_aliases": {1: 0}} if form == "aliased" else {}
+    options = (
+        {"input_spec": [None]} if form == "specs" else {"input_output_aliases": {1: 0}} if form == "aliased" else {}
+    )
     function = fusemm.jax.call(
-        launch, output_shape_dtype=(jax.ShapeDtypeStruct((1, 8), jnp.float32), vector, vector), step=1.0,
-        output_spec=(fusemm.jax.TensorSpec(mode=(1, 0)), None, None), use_static_tensors=True,
+        launch,
+        output_shape_dtype=(jax.ShapeDtypeStruct((1, 8), jnp.float32), vector, vector),
+        step=1.0,
+        output_spec=(fusemm.jax.TensorSpec(mode=(1, 0)), None, None),
+        use_static_tensors=True,
         initialized_outputs={2: fusemm.jax.neg_inf_init} | ({} if form == "aliased" else {0: fusemm.jax.zeros_init}),
-        compile_options="--gpu-arch sm_90a", **options,
+        compile_options="--gpu-arch sm_90a",
+        **options,
     )
     return (lambda x: function(x, jnp.zeros((1, 8)))) if form == "aliased" else function
 

@@ -175,7 +175,9 @@ def test_torch_compile_takes_one_dynamic_graph(where, label):
     function = getattr(fusemm, layer)
     compiled = torch.compile(lambda **given: function(**given, **options) * 2, fullgraph=True, dynamic=True)
     for step, tokens in enumerate((33, 257)):
-        arrays = build(label, tokens=(tokens,), **({"sizes": (tokens, 0, 5, 9, 1)} if "group_ends" in arrays else {}))[1]
+        arrays = build(label, tokens=(tokens,), **({"sizes": (tokens, 0, 5, 9, 1)} if "group_ends" in arrays else {}))[
+            1
+        ]
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             found = results(lib, compiled, arrays)
         np.testing.assert_equal(found, results(lib, lambda **given: function(**given, **options) * 2, arrays))
@@ -186,7 +188,9 @@ def test_opcheck(where, label, monkeypatch):
     from fusemm.torch import autograd, ops
 
     calls, lib, (layer, arrays, options) = [], library(f"torch-{where}"), build(label)
-    monkeypatch.setattr(autograd._Eager, "apply", lambda layer, options, _, *tensors: calls.append((tensors, options)) or tensors[0])
+    monkeypatch.setattr(
+        autograd._Eager, "apply", lambda layer, options, _, *tensors: calls.append((tensors, options)) or tensors[0]
+    )
     ours(layer, options)(**{name: lib.array(x).requires_grad_(name not in INTEGERS) for name, x in arrays.items()})
     tensors, settings = calls[0][0], ops._encode(calls[0][1])
     forward, backward = (getattr(torch.ops.fusemm, layer + suffix).default for suffix in ("", "_backward"))
@@ -194,7 +198,9 @@ def test_opcheck(where, label, monkeypatch):
     detached = [x if x is None else x.detach() for x in tensors]
     y, *saved = forward(*detached, *settings, True)
     needed = [x is not None and x.requires_grad for x in tensors]
-    assert set(torch.library.opcheck(backward, (*detached, *settings, saved, torch.randn_like(y), needed)).values()) == {"SUCCESS"}
+    assert set(
+        torch.library.opcheck(backward, (*detached, *settings, saved, torch.randn_like(y), needed)).values()
+    ) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

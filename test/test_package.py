@@ -43,13 +43,16 @@ def test_every_fusion_has_a_jax_entry_point_and_is_documented():
 
 
 def test_imports_are_lazy():
-    python("-c", """if True:
+    python(
+        "-c",
+        """if True:
         import sys, fusemm
         assert not {"torch", "jax", "cutlass", "numpy"} & set(sys.modules)
         fusemm.gemm_swiglu_wrapper_sm100, fusemm.moe, fusemm.tensor_adapter.detect_framework(1)
         assert not {"torch", "jax"} & set(sys.modules)
         assert callable(fusemm.jax.call) and "torch" not in sys.modules
-    """)
+    """,
+    )
 
 
 @pytest.mark.parametrize("framework", ["jax", "torch"])
@@ -71,16 +74,23 @@ def imports(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            base = ".".join([*package[: len(package) + 1 - node.level][: 99 * bool(node.level)], *filter(None, [node.module])])
+            base = ".".join(
+                [*package[: len(package) + 1 - node.level][: 99 * bool(node.level)], *filter(None, [node.module])]
+            )
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
 # What may be imported, and only from where.
 RESTRICTED = {
-    "torch": ("torch/", "tensor_adapter/"), "jax": ("jax/", "tensor_adapter/"), "transformers": ("torch/transformers",),
-    "cutlass.cute": ("backends/cute/", "runtime/", "jax/"), "cutlass._mlir": ("backends/cute/dsl",),
-    "fusemm.fusions": ("fusions/",), "fusemm.backends": ("backends/", "runtime/", "engine/runners", "jax/"),
-    "fusemm.backends.cute.hopper": ("backends/cute/lowering",), "fusemm.backends.cute.wgmma": ("backends/cute/hopper",),
+    "torch": ("torch/", "tensor_adapter/"),
+    "jax": ("jax/", "tensor_adapter/"),
+    "transformers": ("torch/transformers",),
+    "cutlass.cute": ("backends/cute/", "runtime/", "jax/"),
+    "cutlass._mlir": ("backends/cute/dsl",),
+    "fusemm.fusions": ("fusions/",),
+    "fusemm.backends": ("backends/", "runtime/", "engine/runners", "jax/"),
+    "fusemm.backends.cute.hopper": ("backends/cute/lowering",),
+    "fusemm.backends.cute.wgmma": ("backends/cute/hopper",),
     "quack": (),
 }
 

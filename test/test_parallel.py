@@ -34,7 +34,9 @@ def test_jax_shards_match_one_device(device, ranks, check_vma):
 
         run, *given = in_jax(lambda **given: sharded(given), jax.device_put(arrays, NamedSharding(mesh, split)))
         found = jax.jit(run)(*given)
-        run, *given = in_jax(lambda options=options, **given: fusemm.moe(**given, **options), jax.device_put(arrays, mesh.devices[0]))
+        run, *given = in_jax(
+            lambda options=options, **given: fusemm.moe(**given, **options), jax.device_put(arrays, mesh.devices[0])
+        )
         for name, wanted in jax.jit(run)(*given).items():
             plain.assert_close(name, found[name], wanted, 1e-4)
 

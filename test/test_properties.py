@@ -11,7 +11,9 @@ from oracle import BF16, E4M3, E5M2, E8M0, F32, FP4, Near, f64
 
 import fusemm
 
-quick = settings(derandomize=True, database=None, max_examples=20, deadline=None, suppress_health_check=list(HealthCheck))
+quick = settings(
+    derandomize=True, database=None, max_examples=20, deadline=None, suppress_health_check=list(HealthCheck)
+)
 splits = st.lists(st.sampled_from([0, 0, 1, 15, 64, 65, 128, 200]), min_size=1, max_size=40).map(tuple)
 eights = st.integers(1, 40).map(lambda n: 8 * n)
 sizes = st.one_of(eights, st.integers(1, 300))
@@ -75,14 +77,24 @@ def test_narrow_results_round_to_even_and_saturate(mutable, dtype):
     """Every code, every midpoint between two, and values beyond the largest, sent through a product with ones."""
     codes = np.unique(f64(np.arange(16 if dtype == FP4 else 256, dtype=np.uint8).view(dtype)))
     codes = codes[np.isfinite(codes)]
-    low, high = np.concatenate([codes, codes[:-1], codes[[0, -1]]]), np.concatenate([codes, codes[1:], 3 * codes[[0, -1]]])
+    low, high = (
+        np.concatenate([codes, codes[:-1], codes[[0, -1]]]),
+        np.concatenate([codes, codes[1:], 3 * codes[[0, -1]]]),
+    )
     b = np.zeros((len(low), 32, 1))
     b[:, 0, 0], b[:, 1:4, 0] = low, np.where(abs(high) > codes[-1], low, np.nan)[:, None]
     b[:-2, 1:4, 0] = high[:-2, None] * [1, 0, 0]
     b = np.concatenate([b, b[:1]]) if len(b) % 2 else b
     halves = np.full((32, 4, 1, 4, 1, 1), 0.5, F32).astype(E8M0)
     scales = {"sfa_tensor": halves, "sfb_tensor": np.ones((32, 4, -(-len(b) // 128), 4, 1, 1), E8M0)}
-    scales = {key: np.ascontiguousarray(x.transpose(5, 2, 4, 0, 1, 3)).transpose(ATOM_VIEW) for key, x in scales.items()}
-    arguments = {"a_tensor": np.ones((2, 32, 1), dtype), "b_tensor": b.astype(dtype), "c_dtype": dtype, "sf_vec_size": 32}
+    scales = {
+        key: np.ascontiguousarray(x.transpose(5, 2, 4, 0, 1, 3)).transpose(ATOM_VIEW) for key, x in scales.items()
+    }
+    arguments = {
+        "a_tensor": np.ones((2, 32, 1), dtype),
+        "b_tensor": b.astype(dtype),
+        "c_dtype": dtype,
+        "sf_vec_size": 32,
+    }
     found = mutable.run("gemm_amax", arguments | scales)["c_tensor"]
     np.testing.assert_array_equal(f64(found[0, :, 0]), oracle.rounded(b.sum((1, 2)) / 2, dtype))

@@ -10,14 +10,35 @@ from plain import assert_close
 import fusemm
 from fusemm.torch import transformers_plugin
 
-COMMON = dict(vocab_size=128, hidden_size=64, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4,
-              num_key_value_heads=4, num_experts_per_tok=2, initializer_range=0.15, pad_token_id=0, bos_token_id=1, eos_token_id=None)
+COMMON = dict(
+    vocab_size=128,
+    hidden_size=64,
+    intermediate_size=48,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=4,
+    num_experts_per_tok=2,
+    initializer_range=0.15,
+    pad_token_id=0,
+    bos_token_id=1,
+    eos_token_id=None,
+)
 MODELS = {
     "Mixtral": dict(num_local_experts=6),
     "Qwen3Moe": dict(num_experts=6, moe_intermediate_size=40),
     "Olmoe": dict(num_experts=6),
-    "DeepseekV3": dict(n_routed_experts=8, moe_intermediate_size=40, n_group=2, topk_group=1, first_k_dense_replace=0,
-                       kv_lora_rank=16, q_lora_rank=16, qk_rope_head_dim=8, qk_nope_head_dim=8, v_head_dim=16),
+    "DeepseekV3": dict(
+        n_routed_experts=8,
+        moe_intermediate_size=40,
+        n_group=2,
+        topk_group=1,
+        first_k_dense_replace=0,
+        kv_lora_rank=16,
+        q_lora_rank=16,
+        qk_rope_head_dim=8,
+        qk_nope_head_dim=8,
+        v_head_dim=16,
+    ),
     "GptOss": dict(num_local_experts=6, head_dim=16, initializer_range=0.4),  # Large enough to reach the clamps.
 }
 

@@ -13,7 +13,13 @@ from .formats.layouts import ceil_div
 from .tensor_desc import TensorDesc, stride_order_of
 
 __all__ = [
-    "APIBase", "TensorDesc", "TupleDict", "ceil_div", "get_device_type", "is_power_of_2", "is_sm107_device",
+    "APIBase",
+    "TensorDesc",
+    "TupleDict",
+    "ceil_div",
+    "get_device_type",
+    "is_power_of_2",
+    "is_sm107_device",
     "warn_experimental_api_once",
 ]
 
@@ -50,9 +56,14 @@ def _reset_experimental_api_warning_registry() -> None:
 class TupleDict(dict[str, Any]):
     """A dict that iterates over its values and takes positions as indices, so that it unpacks like a tuple."""
 
+    __slots__ = ("_order",)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        dict.__init__(self, *args, **kwargs)
-        self._order = tuple(dict.keys(self))
+        self.update(*args, **kwargs)
+        self._order = [*self.keys()]
+
+    def __reduce__(self) -> Any:
+        return TupleDict, (dict(self.items()),)
 
     def __iter__(self) -> Iterator[Any]:
         return (dict.__getitem__(self, key) for key in self._order)
@@ -109,8 +120,9 @@ class APIBase(ABC):
             return stream
         return tensor_adapter.default_stream("torch" if "torch" in sys.modules else "unknown")
 
-    def _make_tensor_desc(self, tensor: Any, name: str = "", interpret_uint8_as_fp4x2: bool | None = None,
-                          canonical: bool = False) -> Any:
+    def _make_tensor_desc(
+        self, tensor: Any, name: str = "", interpret_uint8_as_fp4x2: bool | None = None, canonical: bool = False
+    ) -> Any:
         if tensor is None:
             return None
         packed_bytes = self._interpret_uint8_as_fp4x2 if interpret_uint8_as_fp4x2 is None else interpret_uint8_as_fp4x2
@@ -130,7 +142,10 @@ class APIBase(ABC):
         if canonical:
             from .datatypes import _convert_to_cutlass_data_type
 
-            dtype, stride = _convert_to_cutlass_data_type(dtype), tensor_adapter.canonicalize_unit_dim_strides(shape, stride)
+            dtype, stride = (
+                _convert_to_cutlass_data_type(dtype),
+                tensor_adapter.canonicalize_unit_dim_strides(shape, stride),
+            )
         return TensorDesc(dtype, shape, stride, stride_order_of(shape, stride), device, packed_bytes, name)
 
     def _check_tensor_shape(self, tensor_or_shape: Any, shape: Any, name: str = "") -> Any:
@@ -141,8 +156,14 @@ class APIBase(ABC):
         _require_one_of(found, shape, f"{name} tensor shape mismatch")
         return found
 
-    def _check_tensor_stride(self, tensor_or_stride: Any, stride: Any = None, stride_order: Any = None, name: str = "",
-                             extra_error_msg: str = "") -> Any:
+    def _check_tensor_stride(
+        self,
+        tensor_or_stride: Any,
+        stride: Any = None,
+        stride_order: Any = None,
+        name: str = "",
+        extra_error_msg: str = "",
+    ) -> Any:
         if tensor_or_stride is None:
             return None
         if hasattr(tensor_or_stride, "shape"):
@@ -158,8 +179,10 @@ class APIBase(ABC):
     def _check_dtype(self, tensor_or_dtype: Any, dtype: Any, name: str = "", extra_error_msg: str = "") -> Any:
         if tensor_or_dtype is None:
             return None
-        found = tensor_or_dtype if dtype_name(tensor_or_dtype) and not hasattr(tensor_or_dtype, "device") else (
-            getattr(tensor_or_dtype, "dtype", tensor_or_dtype)
+        found = (
+            tensor_or_dtype
+            if dtype_name(tensor_or_dtype) and not hasattr(tensor_or_dtype, "device")
+            else (getattr(tensor_or_dtype, "dtype", tensor_or_dtype))
         )
         _require_one_of(found, dtype, f"{name} dtype mismatch {extra_error_msg}".rstrip(), _same_dtype)
         return found
@@ -183,6 +206,8 @@ class APIBase(ABC):
 
     def _unpad_tensor_to_ndim(self, tensor: Any, ndim: int, name: str = "") -> Any:
         while tensor is not None and len(tensor.shape) > ndim:
-            self._value_error_if(tensor.shape[-1] != 1, f"{name} tensor of shape {tensor.shape} has more than {ndim} axes")
+            self._value_error_if(
+                tensor.shape[-1] != 1, f"{name} tensor of shape {tensor.shape} has more than {ndim} axes"
+            )
             tensor = tensor.squeeze(-1)
         return tensor

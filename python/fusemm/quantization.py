@@ -52,7 +52,9 @@ def _quantize(call: Call) -> None:
     assert result.scales
     e = Epilogue(call, Problem("dense", rows, depth, groups))
     values = e.masked(e.load(View("x", x.dtype, (rows, depth, groups), (down, across, between), aligned=x.aligned)))
-    codes, scales = blocks.quantize(values, dtype, scale_dtype, COLUMNS, block, e.scalar("norm_const", 1.0, positive=True))
+    codes, scales = blocks.quantize(
+        values, dtype, scale_dtype, COLUMNS, block, e.scalar("norm_const", 1.0, positive=True)
+    )
     e.store(result.values, codes)
     e.store(replace(result.scales, shape=(rows, padded_depth(depth, block), groups)), scales)
     e.finish()
@@ -87,5 +89,11 @@ def dequantize(q: QuantizedTensor) -> Any:
     """A float32 array shaped like the one that was quantised."""
     if not isinstance(q, QuantizedTensor):
         raise ValueError(f"q must come from fusemm.quantize, got {type(q).__name__}")
-    arguments = {"q.data": q.data, "q.scales": q.scales, "format": q.format, "shape": q.shape, "norm_const": q.norm_const}
+    arguments = {
+        "q.data": q.data,
+        "q.scales": q.scales,
+        "format": q.format,
+        "shape": q.shape,
+        "norm_const": q.norm_const,
+    }
     return _dequantize(arguments)["result"]

@@ -60,7 +60,9 @@ class TensorDesc:
     def _axis(self, dim: int, rank: int | None = None) -> int:
         rank = max(self.ndim, 1) if rank is None else rank
         if not -rank <= dim < rank:
-            raise IndexError(f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})")
+            raise IndexError(
+                f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})"
+            )
         return dim % rank
 
     def __len__(self) -> int:
@@ -128,7 +130,8 @@ class TensorDesc:
                 stretches[-1][0] *= extent
             else:
                 stretches.append([extent, step])
-        left, step, strides = *(stretches.pop(0) if stretches else (1, 1)), []
+        left, step = stretches.pop(0) if stretches else [1, 1]
+        strides = []
         for extent in reversed(target):
             if left == 1 and extent != 1:
                 left, step = stretches.pop(0)

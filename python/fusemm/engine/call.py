@@ -32,8 +32,15 @@ class Call:
     `allocating` calls make the outputs that were not given. `functional` ones have immutable, row-major arrays.
     """
 
-    def __init__(self, arguments: Mapping[str, Any], framework: str, *, allocating: bool, functional: bool = False,
-                 label: Callable[[str], str] = str) -> None:
+    def __init__(
+        self,
+        arguments: Mapping[str, Any],
+        framework: str,
+        *,
+        allocating: bool,
+        functional: bool = False,
+        label: Callable[[str], str] = str,
+    ) -> None:
         self._arguments, self._label = dict(arguments), label
         self.framework, self.allocating, self.functional = framework, allocating, functional
         self.program = Program()
@@ -67,7 +74,7 @@ class Call:
     def dtype(self, name: str, allowed: Sequence[str], default: str) -> str:
         found = dtype_name(self.get(name, default))
         found = FP4 if found == U8 and U8 not in allowed else found
-        if found not in allowed:
+        if found is None or found not in allowed:
             self.fail(name, f"must be one of {', '.join(allowed)}; got {self.get(name)!r}")
         return found
 
@@ -91,14 +98,16 @@ class Call:
             self.program.given.append(name)
             self.program.traits[name] = (self.array(name).dtype, *traits)
 
-    def allocate(self, name: str, dtype: str, shape: Sequence[int], order: Sequence[int] | None = None,
-                 fill: float | None = None) -> None:
+    def allocate(
+        self, name: str, dtype: str, shape: Sequence[int], order: Sequence[int] | None = None, fill: float | None = None
+    ) -> None:
         """Makes an output, unless it was given or this call makes none."""
         if self.allocating and not self.has(name):
             self.temporary(name, dtype, shape, order, fill)
 
-    def temporary(self, name: str, dtype: str, shape: Sequence[int], order: Sequence[int] | None = None,
-                  fill: float | None = None) -> None:
+    def temporary(
+        self, name: str, dtype: str, shape: Sequence[int], order: Sequence[int] | None = None, fill: float | None = None
+    ) -> None:
         """Makes an array. `order` lists its axes outermost first. `fill` is 0, or any number for a float32 array."""
         order = range(len(shape)) if order is None or self.functional else order
         buffer = self.program.allocations[name] = Buffer(dtype, tuple(shape), tuple(order))
@@ -124,7 +133,9 @@ class Call:
         shape = self.array(first).shape
         self.rank, self.groups_first = len(shape), self.functional or len(shape) == 2
 
-    def allocate_matrix(self, name: str, dtype: str, shape: Triple, major: str = "n", fill: float | None = None) -> None:
+    def allocate_matrix(
+        self, name: str, dtype: str, shape: Triple, major: str = "n", fill: float | None = None
+    ) -> None:
         rows, columns, groups = shape
         if dtype == FP4:
             if columns % 2 or major != "n":
@@ -138,8 +149,15 @@ class Call:
         else:
             self.allocate(name, dtype, (rows, columns, groups), (2, *order), fill)
 
-    def matrix(self, name: str, dtypes: Sequence[str], shape: Sizes = (None, None, None), *, transposed: bool = False,
-               nibbles: bool = False) -> View:
+    def matrix(
+        self,
+        name: str,
+        dtypes: Sequence[str],
+        shape: Sizes = (None, None, None),
+        *,
+        transposed: bool = False,
+        nibbles: bool = False,
+    ) -> View:
         """A batch of matrices with one contiguous axis. With `nibbles`, the shape of an FP4 array counts elements."""
         info = self.array(name, [*dtypes, U8] if FP4 in dtypes else dtypes)
         dtype, rank = FP4 if info.dtype == U8 and U8 not in dtypes else info.dtype, len(info.shape)
@@ -219,12 +237,20 @@ class Call:
     def scales(self, name: str, dtypes: Sequence[str], read_as: str, shape: Triple, block: int) -> View:
         """The scale factors of a (rows, depth, groups) operand, as the atom view or the contiguous form."""
         info, stored = self.array(name, dtypes), _scale_shape(shape, block)
-        view, view_strides = (tuple(values[axis] for axis in _ATOM_VIEW) for values in (stored, row_major_strides(stored)))
+        view, view_strides = (
+            tuple(values[axis] for axis in _ATOM_VIEW) for values in (stored, row_major_strides(stored))
+        )
         if info.shape not in (stored, view):
             self.fail(name, f"shape mismatch: expected the atom view {view} or contiguous {stored}, got {info.shape}")
-        if not any(info.shape == s and _has_strides(info, t) for s, t in ((view, view_strides), (stored, row_major_strides(stored)))):
-            self.fail(name, f"stride mismatch: expected the atom view {view} with strides {view_strides}, "
-                            f"or contiguous {stored}; got strides {info.strides}")
+        if not any(
+            info.shape == s and _has_strides(info, t)
+            for s, t in ((view, view_strides), (stored, row_major_strides(stored)))
+        ):
+            self.fail(
+                name,
+                f"stride mismatch: expected the atom view {view} with strides {view_strides}, "
+                f"or contiguous {stored}; got strides {info.strides}",
+            )
         self.use(name)
         return scale_view(name, read_as, shape, block)
 
@@ -244,7 +270,9 @@ def _scale_shape(shape: Triple, block: int) -> tuple[int, ...]:
 
 
 def _has_strides(info: ArrayInfo, wanted: Sequence[int]) -> bool:
-    return not all(info.shape) or all(n == 1 or a == b for n, a, b in zip(info.shape, info.strides, wanted, strict=True))
+    return not all(info.shape) or all(
+        n == 1 or a == b for n, a, b in zip(info.shape, info.strides, wanted, strict=True)
+    )
 
 
 def _triple(values: Sequence[int]) -> Triple:

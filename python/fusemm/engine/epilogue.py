@@ -1,6 +1,7 @@
 """Ties a formula to a call: what it loads, and where its results go."""
 
 from dataclasses import replace
+from numbers import Real
 from typing import Any, Literal
 
 from ..epilogue import values as ops
@@ -18,8 +19,16 @@ GATE_LAYOUTS = ("halves", "pairs", "blocks32")
 class Epilogue:
     """Builds one step. Tensors that hold gate and up are *wide*: twice the problem's columns, as `gate_layout` says."""
 
-    def __init__(self, call: Call, problem: Problem, a: Operand | None = None, b: Operand | None = None, *,
-                 wide_product: bool = False, gate_layout: GateLayout = "blocks32") -> None:
+    def __init__(
+        self,
+        call: Call,
+        problem: Problem,
+        a: Operand | None = None,
+        b: Operand | None = None,
+        *,
+        wide_product: bool = False,
+        gate_layout: GateLayout = "blocks32",
+    ) -> None:
         self.call, self.problem, self.a, self.b = call, problem, a, b
         self._gate_layout, self._wide_product = gate_layout, wide_product
         self._views: dict[View, str] = {}
@@ -61,11 +70,11 @@ class Epilogue:
     def scalar(self, name: str, default: float, *, positive: bool = False) -> Value:
         """A Python number among the arguments."""
         value = self.call.get(name, default)
-        if value is not LATE and not isinstance(value, int | float):
+        if value is not LATE and not isinstance(value, Real):
             self.call.fail(name, f"must be a Python number, got {value!r}")
         if positive and self.call.has(name):
             self.call.program.positive_scalars.append(name)
-        self._scalars[name] = None if value is LATE else float(value)
+        self._scalars[name] = float(value) if isinstance(value, Real) else None
         return ops.leaf("scalar", name)
 
     def row_view(self, name: str, dtypes: Any = (F32,)) -> View:
@@ -146,7 +155,9 @@ class Epilogue:
         views = {name: view for view, name in self._views.items()}
         pairing = self._parts(self._wide_product)[0].pairing
         formula = Formula.record(self._results)
-        self.call.program.steps.append(Tiles(self.problem, formula, views, self._scalars, self.a, self.b, pairing, tf32))
+        self.call.program.steps.append(
+            Tiles(self.problem, formula, views, self._scalars, self.a, self.b, pairing, tf32)
+        )
 
 
 def zero(call: Call, view: View) -> None:

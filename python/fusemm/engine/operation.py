@@ -4,37 +4,49 @@ import math
 import numbers
 import os
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from ..tensor_adapter import protocol
 from ..tensor_adapter.protocol import ArrayInfo, Device, TensorAdapter, adapter_for
 from .call import LATE, Call
 from .program import Program
-from .runners import DeviceRunner, HostRunner, Runner
+from .runners import DeviceRunner, HostRunner, Runner, picker
 
 MAX_PROGRAMS = 1024  # Per operation. They hold sizes, not code, and one takes under a millisecond to rebuild.
 _MARGIN = "CUDNNFE_CLUSTER_OVERLAP_MARGIN"
 
-Signer = Callable[[Any], Hashable] | None
-_signers: dict[type, Signer] = {}
-protocol.listeners.append(_signers.clear)
+# `os.environ.get` of a missing name costs 2 us, a tenth of a warm call.
+_environment, _MARGIN_KEY = getattr(os.environ, "_data", {}), os.fsencode(_MARGIN)
 
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
 
 
-def _sign_new_type(value: Any) -> Hashable:
-    signer: Signer = None
-    if adapter := adapter_for(value):
-        signer = adapter.signature
-    elif _is_float(value):
-        signer = type
-    elif isinstance(value, list):
-        signer = tuple
-    _signers[type(value)] = signer
-    return value if signer is None else signer(value)
+class _Form:
+    """How to make the key of calls whose arguments have these names and types. A float's value is no part of it."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.signers: list[tuple[Callable[[Any], Hashable], int]] = []
+        plain = []
+        for index, value in enumerate(values):
+            if adapter := adapter_for(value):
+                self.signers.append((adapter.signature, index))
+            elif isinstance(value, list):
+                self.signers.append((tuple, index))
+            elif value is not None and not _is_float(value):
+                plain.append(index)
+        self.plain = picker(plain)
+
+
+@lru_cache(MAX_PROGRAMS)
+def _form_cell(names: tuple[str, ...], types: tuple[type, ...]) -> list[_Form]:
+    return []
+
+
+protocol.listeners.append(_form_cell.cache_clear)
 
 
 def idle_clusters() -> int:
@@ -64,7 +76,9 @@ class Placement:
         if adapter and self.adapter is None:
             self.adapter, self._adapter_from = adapter, name
         if adapter and self.adapter and adapter is not self.adapter:
-            raise ValueError(f"{name} is a {adapter.name} array, but {self._adapter_from} is a {self.adapter.name} array")
+            raise ValueError(
+                f"{name} is a {adapter.name} array, but {self._adapter_from} is a {self.adapter.name} array"
+            )
         if device and self.device is None:
             if device.type not in ("cpu", "cuda"):
                 raise ValueError(f"{name} must be on the CPU or a CUDA device, got {device}")
@@ -102,12 +116,13 @@ class Operation:
         return self.runner(arguments, True)(arguments, None if stream is None else stream_handle(stream))
 
     def runner(self, arguments: Mapping[str, Any], allocating: bool) -> Runner:
-        signer_of = _signers.get
-        signs = [
-            value if (sign := signer_of(type(value), _sign_new_type)) is None else sign(value)
-            for value in arguments.values()
-        ]
-        key = (allocating, os.environ.get(_MARGIN), *arguments, *signs)
+        values = tuple(arguments.values())
+        cell = _form_cell(tuple(arguments), tuple(map(type, values)))
+        if not cell:
+            cell.append(_Form(values))
+        form = cell[0]
+        signs = [sign(values[index]) for sign, index in form.signers]
+        key = (form, allocating, _environment.get(_MARGIN_KEY), form.plain(values), *signs)
         try:
             runner = self._runners.get(key)
         except TypeError:  # Some argument is unhashable; the definition will say which.
@@ -132,7 +147,9 @@ class Operation:
         adapter = placement.adapter
         functional = bool(adapter and adapter.functional)
         if functional and not allocating:
-            raise ValueError("execute() writes into its outputs, and JAX arrays are immutable: call the wrapper instead")
+            raise ValueError(
+                "execute() writes into its outputs, and JAX arrays are immutable: call the wrapper instead"
+            )
         call = Call(described, adapter.name if adapter else "unknown", allocating=allocating, functional=functional)
         self.define(call)
         return call.program, placement

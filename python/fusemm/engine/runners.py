@@ -1,12 +1,12 @@
 """Runs a program on mutable arrays. All that can be settled beforehand is, since the rest is paid on every call."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from operator import call, itemgetter
 from typing import Any, Protocol
 
 from ..backends.host import evaluator
 from ..formats.dtypes import U8
-from ..formats.layouts import round_up
 from ..tensor_adapter.protocol import Device, TensorAdapter
 from .program import Program
 
@@ -17,26 +17,29 @@ class Runner(Protocol):
     def __call__(self, arguments: Mapping[str, Any], stream: int | None) -> dict[str, Any]: ...
 
 
+def picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+    """`itemgetter`, but always giving a tuple."""
+    return itemgetter(*keys) if len(keys) > 1 else lambda source: tuple(source[key] for key in keys)
+
+
 class _Allocating:
     def __init__(self, program: Program, adapter: TensorAdapter, device: Device) -> None:
         self.program, self.adapter, self.device = program, adapter, device
+        self._names = [*program.given, *program.allocations]
+        self._given, self._outputs = (
+            picker(program.given),
+            [(name, self._names.index(name)) for name in program.outputs],
+        )
         self._allocators = [
-            (name, adapter.allocator(buffer.dtype, buffer.shape, buffer.strides, device))
-            for name, buffer in program.allocations.items()
+            adapter.allocator(b.dtype, b.shape, b.strides, device) for b in program.allocations.values()
         ]
-
-    def _arrays(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        arrays = {name: arguments[name] for name in self.program.given}
-        for name, allocate in self._allocators:
-            arrays[name] = allocate()
-        return arrays
 
 
 class HostRunner(_Allocating):
     def __call__(self, arguments: Mapping[str, Any], stream: int | None) -> dict[str, Any]:
-        arrays = self._arrays(arguments)
-        evaluator.run(self.program, {name: self.adapter.address(array) for name, array in arrays.items()}, arguments)
-        return {name: arrays[name] for name in self.program.outputs}
+        arrays = [*self._given(arguments), *map(call, self._allocators)]
+        evaluator.run(self.program, dict(zip(self._names, map(self.adapter.address, arrays), strict=True)), arguments)
+        return {name: arrays[index] for name, index in self._outputs}
 
 
 class DeviceRunner(_Allocating):
@@ -45,35 +48,35 @@ class DeviceRunner(_Allocating):
 
         super().__init__(program, adapter, device)
         self.lowering = lower_for_device(program, device.index or 0, idle_clusters)
-        self._scratch_offsets, size = {}, 0
-        for name, byte_count in self.lowering.scratch.items():
-            self._scratch_offsets[name], size = size, size + round_up(byte_count, 1024)
-        self._allocate_scratch = adapter.allocator(U8, (size,), (1,), device) if size else None
+        self._names += self.lowering.scratch
+        self._allocators += [adapter.allocator(U8, (size,), (1,), device) for size in self.lowering.scratch.values()]
+        self._ready_stream, self._address = adapter.ready_stream(device), adapter.address
 
     @cached_property
-    def _launches(self) -> list[tuple[Callable[..., None], tuple[str, ...], tuple[int, ...], tuple[Any, ...]]]:
+    def _launches(self) -> list[tuple[Callable[..., None], Any, tuple[int, ...], tuple[Any, ...]]]:
         from ..runtime.compiler import function
 
         return [
-            (function(launch, self.lowering.target.arch), (*launch.buffers.values(),), (*launch.sizes.values(),),
-             (*launch.scalars.items(),))
+            (
+                function(launch, self.lowering.target.arch),
+                picker([*map(self._names.index, launch.buffers.values())]),
+                (*launch.sizes.values(),),
+                (*launch.scalars.items(),),
+            )
             for launch in self.lowering.launches
         ]
 
     def __call__(self, arguments: Mapping[str, Any], stream: int | None) -> dict[str, Any]:
-        adapter, launches = self.adapter, self._launches
-        given = () if stream is None else [arguments[name] for name in self.program.given]
-        with adapter.scope(self.device, stream, given):
-            if stream is None:
-                stream = adapter.current_stream(self.device)
-            arrays, address_of = self._arrays(arguments), adapter.address
-            addresses = {name: address_of(array) for name, array in arrays.items()}
-            if self._allocate_scratch:
-                scratch = self._allocate_scratch()
-                base = address_of(scratch)
-                for name, offset in self._scratch_offsets.items():
-                    addresses[name] = base + offset
-            for launch, buffers, sizes, scalars in launches:
-                numbers = [float(arguments[name]) if value is None else value for name, value in scalars] if scalars else ()
-                launch(stream, *map(addresses.__getitem__, buffers), *sizes, *numbers)
-        return {name: arrays[name] for name in self.program.outputs}
+        ready = self._ready_stream()
+        if ready is not None and stream in (None, ready):
+            return self._run(arguments, ready)
+        with self.adapter.scope(self.device, stream, self._given(arguments)):
+            return self._run(arguments, self.adapter.current_stream(self.device) if stream is None else stream)
+
+    def _run(self, arguments: Mapping[str, Any], stream: int) -> dict[str, Any]:
+        launches, arrays = self._launches, [*self._given(arguments), *map(call, self._allocators)]
+        addresses = [*map(self._address, arrays)]
+        for launch, buffers, sizes, scalars in launches:
+            numbers = [float(arguments[name]) if value is None else value for name, value in scalars] if scalars else ()
+            launch(stream, *buffers(addresses), *sizes, *numbers)
+        return {name: arrays[index] for name, index in self._outputs}

@@ -51,8 +51,9 @@ def soft_clamp(x: Value, limit: Value) -> Curve:
     return Curve(limit * t, 1.0 - t * t)
 
 
-def clamped_gate(gate: Value, up: Value, steepness: Operand, offset: Operand, low: Operand, high: Operand
-                 ) -> tuple[Curve, Curve]:
+def clamped_gate(
+    gate: Value, up: Value, steepness: Operand, offset: Operand, low: Operand, high: Operand
+) -> tuple[Curve, Curve]:
     """The two factors of gpt-oss's activation. The gate has no lower clamp."""
     f = silu(minimum(gate, high), steepness)
     h = Curve(clamp(up, low, high) + offset, where((up >= low) & (up <= high), 1.0, 0.0))

@@ -15,9 +15,19 @@ WIDE = (BF16, F16, F32)
 FP8 = (E4M3, E5M2)
 
 CUTLASS_NAMES = {
-    F16: "Float16", BF16: "BFloat16", F32: "Float32", F64: "Float64",
-    U8: "Uint8", I8: "Int8", I32: "Int32", I64: "Int64", "bool": "Boolean",
-    E4M3: "Float8E4M3FN", E5M2: "Float8E5M2", E8M0: "Float8E8M0FNU", FP4: "Float4E2M1FN",
+    F16: "Float16",
+    BF16: "BFloat16",
+    F32: "Float32",
+    F64: "Float64",
+    U8: "Uint8",
+    I8: "Int8",
+    I32: "Int32",
+    I64: "Int64",
+    "bool": "Boolean",
+    E4M3: "Float8E4M3FN",
+    E5M2: "Float8E5M2",
+    E8M0: "Float8E8M0FNU",
+    FP4: "Float4E2M1FN",
 }
 BITS = {F16: 16, BF16: 16, F32: 32, F64: 64, I32: 32, I64: 64, FP4: 4} | dict.fromkeys(
     (U8, I8, "bool", E4M3, E5M2, E8M0, E5M3), 8

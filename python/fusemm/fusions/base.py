@@ -21,12 +21,12 @@ Shape = tuple[int, ...]
 class Fusion(Operation):
     def __init__(self, define: Callable[[Call], None], *keys: str) -> None:
         super().__init__(define)
-        self.keys = keys
+        self._blank = dict.fromkeys(keys)
 
     def wrap(self, arguments: dict[str, Any]) -> TupleDict:
         """Takes a wrapper's `locals()`."""
         outputs = self(arguments, arguments.pop("current_stream" if "current_stream" in arguments else "stream", None))
-        return TupleDict(zip(self.keys, map(outputs.get, self.keys), strict=True))
+        return TupleDict(self._blank | outputs)
 
 
 def stacked_weights(arguments: dict[str, Any]) -> dict[str, Any]:

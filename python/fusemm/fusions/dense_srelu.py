@@ -38,7 +38,9 @@ def _backward(call: Call) -> None:
     e, scaling = dense_product(call, NARROW)
     activation, incoming = squared_relu(e.acc * e.scalar("alpha", 1.0)), e.tile("c_tensor", WIDE)
     rows, _, batch = e.shape()
-    call.allocate("dprob_tensor", F32, (batch, rows, 1) if call.groups_first and batch > 1 else (rows, 1, batch), fill=0)
+    call.allocate(
+        "dprob_tensor", F32, (batch, rows, 1) if call.groups_first and batch > 1 else (rows, 1, batch), fill=0
+    )
     e.add_row_sums(e.row_view("dprob_tensor"), activation.value * incoming)
     call.output("dprob_tensor")
     _finish_with_d(e, activation.slope * incoming * e.per_row("prob_tensor"), scaling)

@@ -42,5 +42,7 @@ def store_gradient(e: Epilogue, y: Value, scaling: Scaling | None) -> tuple[str,
         for name, shape in (("sfd_row_tensor", (rows, width, 1)), ("sfd_col_tensor", (width, rows, 1))):
             e.call.allocate_scales(name, scaling.allocated, shape, scaling.block)
             e.call.output(name)
-    store_amax(e, y, (e.problem.groups, 2, 1) if len(y.parts) == 2 else (e.problem.groups, 1), bool(scaling) and dtype in HALF)
+    store_amax(
+        e, y, (e.problem.groups, 2, 1) if len(y.parts) == 2 else (e.problem.groups, 1), bool(scaling) and dtype in HALF
+    )
     return dtype, mx

@@ -13,7 +13,9 @@ from .gates import GATED, gate_factors
 from .gradients import SAVED, add_bias_gradient, dprob_view, store_gradient
 from .products import NARROW, grouped_product
 
-KEYS = ("d_row_tensor", "d_col_tensor", "dprob_tensor", "dbias_tensor", "amax_tensor", "sfd_row_tensor", "sfd_col_tensor")
+KEYS = (
+    "d_row_tensor", "d_col_tensor", "dprob_tensor", "dbias_tensor", "amax_tensor", "sfd_row_tensor", "sfd_col_tensor",
+)
 
 
 def _define(call: Call, inputs: tuple[str, ...]) -> None:

@@ -64,7 +64,9 @@ class GroupedGemmGluSm100(FusionAPI):
         current_stream: Stream = None,
     ) -> None:
         if self._options["act_func"] == "situglu" and situ_beta1 == 4.0 != self._options["situ_beta1"]:
-            raise ValueError(f"situ_beta1 was {self._options['situ_beta1']} in the constructor; pass it to execute() too")
+            raise ValueError(
+                f"situ_beta1 was {self._options['situ_beta1']} in the constructor; pass it to execute() too"
+            )
         self._execute(locals())
 
 

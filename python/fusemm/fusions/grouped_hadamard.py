@@ -79,8 +79,10 @@ def _store_columnwise(e: Epilogue, x: Value, scaling: Scaling) -> None:
     if rows % 64:
         call.fail("a_tensor", f"shape mismatch: a column-wise result needs a multiple of 64 rows, got {rows}")
     padded = round_up(width, 128)
-    for name, dtypes, size in (("rht_colwise_tensor", (FP4, U8), rows * width // 2),
-                               ("sfrht_colwise_tensor", (E4M3,), rows * padded // 16)):
+    for name, dtypes, size in (
+        ("rht_colwise_tensor", (FP4, U8), rows * width // 2),
+        ("sfrht_colwise_tensor", (E4M3,), rows * padded // 16),
+    ):
         call.allocate(name, dtypes[0], (size,), fill=0 if call.functional or dtypes == (E4M3,) else None)
         call.compact(name, dtypes, (size,))
         call.output(name)

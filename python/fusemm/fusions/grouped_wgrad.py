@@ -131,5 +131,5 @@ def grouped_gemm_wgrad_jax_sm100(
     acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
     accumulate_on_output: bool = False, input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
 ) -> Array:
-    """With `wgrad_ptrs=None`, returns the `(L, H, I)` gradient. Else writes through them, and returns an array to wait on."""
+    """Writes through `wgrad_ptrs` and returns an array to wait on; if they are None, returns the gradient."""
     return WGRAD.wrap(locals())["wgrad_tensor"]

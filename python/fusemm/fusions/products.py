@@ -1,7 +1,6 @@
 """Reads the two operands of a fusion, in every input format and weight mode."""
 
 from collections.abc import Sequence
-
 from typing import NamedTuple
 
 from ..engine.call import Call, scale_view
@@ -40,7 +39,9 @@ def check_hints(call: Call, accumulators: Sequence[str] = (F32,)) -> None:
 def read_scaling(call: Call, narrow: bool, fp4: bool) -> Scaling | None:
     override = call.choice("sf_fp8_dtype_override", (None, "e5m3"))
     if not narrow:
-        call.forbid(("sfa_tensor", "sfb_tensor", "sfb_ptrs", "sf_fp8_dtype_override"), "unless the inputs are FP8 or FP4")
+        call.forbid(
+            ("sfa_tensor", "sfb_tensor", "sfb_ptrs", "sf_fp8_dtype_override"), "unless the inputs are FP8 or FP4"
+        )
         call.choice("sf_vec_size", (16,), 16)
         return None
     stored = call.array("sfa_tensor", (E8M0, E4M3, U8, I8) if fp4 else (E8M0, U8, I8)).dtype
@@ -48,7 +49,10 @@ def read_scaling(call: Call, narrow: bool, fp4: bool) -> Scaling | None:
     if stored == E4M3:
         return Scaling((E4M3,), E5M3 if override else E4M3, block)
     if override:
-        call.fail("sf_fp8_dtype_override", f"'e5m3' requires {'torch.' * (call.framework == 'torch')}{E4M3} scale-factor storage")
+        call.fail(
+            "sf_fp8_dtype_override",
+            f"'e5m3' requires {'torch.' * (call.framework == 'torch')}{E4M3} scale-factor storage",
+        )
     return Scaling((E8M0, U8, I8), E8M0, block)
 
 
@@ -62,7 +66,9 @@ def _counts_nibbles(call: Call, block: int) -> bool:
     return raw and (not packed or (call.framework == "torch" and call.has("b_tensor")))
 
 
-def _read_a(call: Call, dtypes: Sequence[str], scaled: bool, groups: int | None) -> tuple[Operand, Scaling | None, bool]:
+def _read_a(
+    call: Call, dtypes: Sequence[str], scaled: bool, groups: int | None
+) -> tuple[Operand, Scaling | None, bool]:
     call.set_spelling("a_tensor")
     stored = call.array("a_tensor", [*dtypes, U8] if FP4 in dtypes else dtypes).dtype
     scaling = read_scaling(call, scaled and stored in (*NARROW, U8), stored in (FP4, U8))
@@ -78,7 +84,10 @@ def _scales(call: Call, name: str, values: View, scaling: Scaling | None) -> Vie
 def _columns(call: Call, name: str, weight_rows: int, gated: bool, wide_product: bool) -> int:
     multiple = (64 if wide_product else 32) if gated else 1
     if weight_rows % multiple:
-        call.fail(name, f"shape mismatch: N must be a multiple of {multiple}, as gate and up alternate in 32s; got {weight_rows}")
+        call.fail(
+            name,
+            f"shape mismatch: N must be a multiple of {multiple}, as gate and up alternate in 32s; got {weight_rows}",
+        )
     return weight_rows // (1 + wide_product)
 
 
@@ -86,8 +95,9 @@ def _pin(call: Call, name: str, **sizes: int) -> None:
     call.program.traits[name] += tuple(f"{letter}={size}" for letter, size in sizes.items())
 
 
-def dense_product(call: Call, dtypes: Sequence[str], *, scaled: bool = True, gated: bool = False
-                  ) -> tuple[Epilogue, Scaling | None]:
+def dense_product(
+    call: Call, dtypes: Sequence[str], *, scaled: bool = True, gated: bool = False
+) -> tuple[Epilogue, Scaling | None]:
     a, scaling, nibbles = _read_a(call, dtypes, scaled, None)
     check_hints(call, (F32, F16) if not scaling and a.values.dtype in (F16, *FP8) else (F32,))
     rows, depth, batch = a.values.shape
@@ -115,7 +125,9 @@ def _discrete_weights(call: Call, a: View, groups: int, scaling: Scaling | None)
     if shape is not None and not (isinstance(shape, tuple) and shape[1:] in ((depth,), (depth, 1)) and shape[0] > 0):
         call.fail("b_shape", f"must be (N, {depth}) or (N, {depth}, 1), got {shape!r}")
     rows = shape[0] if shape else call.integer("n")
-    strides = (depth, 1, 0) if call.choice("b_major", ("k",) if a.dtype == FP4 else ("k", "n"), "k") == "k" else (1, rows, 0)
+    strides = (
+        (depth, 1, 0) if call.choice("b_major", ("k",) if a.dtype == FP4 else ("k", "n"), "k") == "k" else (1, rows, 0)
+    )
     values = View("b_ptrs", a.dtype, (rows, depth, groups), strides, indirect=True)
     if not scaling:
         return Operand(values)
@@ -123,8 +135,9 @@ def _discrete_weights(call: Call, a: View, groups: int, scaling: Scaling | None)
     return Operand(values, scale_view("sfb_ptrs", scaling.dtype, values.shape, scaling.block, indirect=True))
 
 
-def grouped_product(call: Call, dtypes: Sequence[str], *, gated: bool = False, backward: bool = False
-                    ) -> tuple[Epilogue, Scaling | None]:
+def grouped_product(
+    call: Call, dtypes: Sequence[str], *, gated: bool = False, backward: bool = False
+) -> tuple[Epilogue, Scaling | None]:
     a, scaling, nibbles = _read_a(call, dtypes, True, 1)
     check_hints(call)
     (rows, depth, _), groups = a.values.shape, read_ends(call, "padded_offsets")
@@ -137,12 +150,15 @@ def grouped_product(call: Call, dtypes: Sequence[str], *, gated: bool = False, b
         call.forbid(["sfb_ptrs"], "with dense weights")
         # A row-major array has no strides to tell its major.
         transposed = call.choice("b_major", ("k", "n"), "k") == "n" and call.functional
-        values = call.matrix("b_tensor", [a.values.dtype], (call.get("stacked_n"), depth, groups), transposed=transposed,
-                             nibbles=nibbles)
+        values = call.matrix(
+            "b_tensor", [a.values.dtype], (call.get("stacked_n"), depth, groups), transposed=transposed, nibbles=nibbles
+        )
         b = Operand(values, _scales(call, "sfb_tensor", values, scaling))
     _pin(call, "a_tensor", K=depth)
     _pin(call, b.values.buffer, N=b.values.shape[0])
-    columns = _columns(call, "b_tensor" if call.has("b_tensor") else "n", b.values.shape[0], gated, gated and not backward)
+    columns = _columns(
+        call, "b_tensor" if call.has("b_tensor") else "n", b.values.shape[0], gated, gated and not backward
+    )
     problem = Problem("ragged_rows", rows, columns, groups, depth, "padded_offsets")
     if call.flag("use_single_group_runtime_offsets"):
         if groups != 1:

@@ -105,7 +105,7 @@ def gemm_proj_rope_mxfp8_wrapper_sm100(
 
 
 def gemm_proj_rope_mxfp8_jax_sm100(
-    x: Array, w: Array, cos: Array, sin: Array, x_scale: Array = None, w_scale: Array = None,
+    x: Array, w: Array, cos: Array, sin: Array, x_scale: Array = None, w_scale: Array = None
 ) -> tuple[Array, ...]:
     """Returns the wrapper's results as a tuple."""
     return tuple(PROJ_ROPE.wrap(locals()))

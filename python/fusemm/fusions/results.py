@@ -39,8 +39,9 @@ def scales_view(e: Epilogue, name: str, scaling: Scaling, axis: int, wide: bool)
     return view
 
 
-def store_quantized(e: Epilogue, name: str, scales: str, dtype: str, value: Value, scaling: Scaling, axis: int,
-                    norm: Value) -> None:
+def store_quantized(
+    e: Epilogue, name: str, scales: str, dtype: str, value: Value, scaling: Scaling, axis: int, norm: Value
+) -> None:
     codes, scale = blocks.quantize(e.masked(value), dtype, scaling.dtype, axis, scaling.block, norm)
     store_result(e, name, dtype, codes)
     e.store(scales_view(e, scales, scaling, axis, len(value.parts) == 2), scale)
@@ -61,8 +62,9 @@ def quantizes(e: Epilogue, scales: Sequence[str], in_wrapper: bool, *, drops_nor
     return in_wrapper
 
 
-def store_both_ways(e: Epilogue, name: str, dtype: str, value: Value, scaling: Scaling | None, quantized: bool,
-                    has_d_col: bool) -> None:
+def store_both_ways(
+    e: Epilogue, name: str, dtype: str, value: Value, scaling: Scaling | None, quantized: bool, has_d_col: bool
+) -> None:
     """A grouped fusion's main result: as it is, or quantised once along rows and once along columns."""
     if quantized and scaling:
         norm = e.single("norm_const_tensor")
@@ -71,12 +73,16 @@ def store_both_ways(e: Epilogue, name: str, dtype: str, value: Value, scaling: S
         return
     store_result(e, name, dtype, value)
     if has_d_col and e.call.allocating:  # Nothing is written to it, but callers expect the key to hold an array.
-        e.call.allocate_matrix("d_col_tensor", dtype, e.shape(len(value.parts) == 2), fill=0 if e.call.functional else None)
+        e.call.allocate_matrix(
+            "d_col_tensor", dtype, e.shape(len(value.parts) == 2), fill=0 if e.call.functional else None
+        )
         e.call.output("d_col_tensor")
 
 
-def store_amax(e: Epilogue, value: Value, shape: Sequence[int], in_wrapper: bool, *, name: str = "amax_tensor",
-               start: float = float("-inf")) -> None:
+def store_amax(
+    e: Epilogue, value: Value, shape: Sequence[int], in_wrapper: bool, *, name: str = "amax_tensor",
+    start: float = float("-inf"),
+) -> None:
     """`shape` is (groups, sides of the value, ...), or all ones for a single maximum."""
     call = e.call
     if in_wrapper:

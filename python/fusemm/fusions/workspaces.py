@@ -16,8 +16,9 @@ from .products import read_ends
 _SLOT_ROWS = 128
 
 
-def dprob_workspace_shape(valid_m: int, n: int, mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None
-                          ) -> tuple[int, int, int]:
+def dprob_workspace_shape(
+    valid_m: int, n: int, mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None
+) -> tuple[int, int, int]:
     return valid_m, 1, 1
 
 
@@ -76,11 +77,15 @@ def _reduce_dbias(call: Call) -> None:
 
 def reduce_dprob_workspace(dprob_workspace: Array, dprob_tensor: Array = None, current_stream: Stream = None) -> Array:
     """Adds to `dprob_tensor`, or to zeros, and returns it."""
-    return _reduce_dprob({"dprob_workspace": dprob_workspace, "dprob_tensor": dprob_tensor}, current_stream)["dprob_tensor"]
+    return _reduce_dprob({"dprob_workspace": dprob_workspace, "dprob_tensor": dprob_tensor}, current_stream)[
+        "dprob_tensor"
+    ]
 
 
-def reduce_dbias_workspace(dbias_workspace: Array, padded_offsets: Array, dbias_tensor: Array = None,
-                           mma_tiler_mn: Pair = (256, 256), current_stream: Stream = None) -> Array:
+def reduce_dbias_workspace(
+    dbias_workspace: Array, padded_offsets: Array, dbias_tensor: Array = None, mma_tiler_mn: Pair = (256, 256),
+    current_stream: Stream = None,
+) -> Array:
     """Adds to `dbias_tensor`, or to zeros, and returns it."""
     arguments = {"dbias_workspace": dbias_workspace, "padded_offsets": padded_offsets, "dbias_tensor": dbias_tensor}
     return _reduce_dbias(arguments, current_stream)["dbias_tensor"]

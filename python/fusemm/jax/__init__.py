@@ -12,6 +12,13 @@ from .drop_ins import ragged_dot  # noqa: E402
 from .parallel import expert_parallel_moe  # noqa: E402
 
 __all__ = [
-    "TensorSpec", "call", "expert_parallel_moe", "gemm_operand_spec", "neg_inf_init", "ragged_dot", "row_major_desc",
-    "sf_atom_spec", "zeros_init",
+    "TensorSpec",
+    "call",
+    "expert_parallel_moe",
+    "gemm_operand_spec",
+    "neg_inf_init",
+    "ragged_dot",
+    "row_major_desc",
+    "sf_atom_spec",
+    "zeros_init",
 ]

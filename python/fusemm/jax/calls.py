@@ -47,10 +47,19 @@ def _specs(specs: Any, count: int, name: str) -> list[Any]:
     return listed
 
 
-def call(fn: Callable[..., None], *, output_shape_dtype: Any, input_spec: Any = None, output_spec: Any = None,
-         initialized_outputs: Mapping[int, Callable[[Any], jax.Array]] | None = None,
-         input_output_aliases: Mapping[int, int] | None = None, allow_cuda_graph: bool = True,
-         compile_options: str | None = None, use_static_tensors: bool = False, **kwargs: Any) -> Callable[..., Any]:
+def call(
+    fn: Callable[..., None],
+    *,
+    output_shape_dtype: Any,
+    input_spec: Any = None,
+    output_spec: Any = None,
+    initialized_outputs: Mapping[int, Callable[[Any], jax.Array]] | None = None,
+    input_output_aliases: Mapping[int, int] | None = None,
+    allow_cuda_graph: bool = True,
+    compile_options: str | None = None,
+    use_static_tensors: bool = False,
+    **kwargs: Any,
+) -> Callable[..., Any]:
     """Makes a JAX function of `fn(stream, *inputs, *outputs, **kwargs)`, a `cute.jit` function.
 
     `initialized_outputs` maps an output's flat index to a function that makes its starting value, on every call. An
@@ -60,7 +69,9 @@ def call(fn: Callable[..., None], *, output_shape_dtype: Any, input_spec: Any = 
     starts, aliases = dict(sorted((initialized_outputs or {}).items())), dict(input_output_aliases or {})
     for index in starts:
         if not 0 <= index < len(leaves) or index in aliases.values():
-            raise ValueError(f"initialized_outputs names output {index}, which is aliased or not among the {len(leaves)}")
+            raise ValueError(
+                f"initialized_outputs names output {index}, which is aliased or not among the {len(leaves)}"
+            )
     output_specs = _specs(output_spec, len(leaves), "output_spec")
 
     @jax.jit
@@ -77,16 +88,30 @@ def call(fn: Callable[..., None], *, output_shape_dtype: Any, input_spec: Any = 
             _invoke(fn, stream, buffers, given, structure, count, owners, kwargs)
 
         results = cutlass_call(
-            in_declared_order, output_shape_dtype=tuple(leaves), output_spec=output_specs, input_output_aliases=owners,
-            input_spec=input_specs, allow_cuda_graph=allow_cuda_graph, compile_options=compile_options, use_static_tensors=use_static_tensors,
+            in_declared_order,
+            output_shape_dtype=tuple(leaves),
+            output_spec=output_specs,
+            input_output_aliases=owners,
+            input_spec=input_specs,
+            allow_cuda_graph=allow_cuda_graph,
+            compile_options=compile_options,
+            use_static_tensors=use_static_tensors,
         )(*inputs, *(start(leaves[index]) for index, start in starts.items()))
         return jax.tree.unflatten(structure, results)
 
     return run
 
 
-def _invoke(fn: Any, stream: Any, buffers: Sequence[Any], inputs: Any, outputs: Any, count: int,
-            owners: Mapping[int, int], constants: Mapping[str, Any]) -> None:
+def _invoke(
+    fn: Any,
+    stream: Any,
+    buffers: Sequence[Any],
+    inputs: Any,
+    outputs: Any,
+    count: int,
+    owners: Mapping[int, int],
+    constants: Mapping[str, Any],
+) -> None:
     """`cutlass_call` passes an aliased buffer among the inputs; this moves it to its place among the outputs."""
     fresh, aliased = iter(buffers[count:]), {output: buffers[index] for index, output in owners.items()}
     results = outputs.unflatten([aliased[i] if i in aliased else next(fresh) for i in range(outputs.num_leaves)])

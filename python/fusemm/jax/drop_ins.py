@@ -8,8 +8,9 @@ from ..layers.dense import LINEAR
 from ..layers.layer import Options
 
 
-def ragged_dot(lhs: Any, rhs: Any, group_sizes: Any, *, preferred_element_type: Any = None, group_offset: Any = None
-               ) -> jax.Array:
+def ragged_dot(
+    lhs: Any, rhs: Any, group_sizes: Any, *, preferred_element_type: Any = None, group_offset: Any = None
+) -> jax.Array:
     """As `jax.lax.ragged_dot`: `(M, K)` by `(G, K, N)`. Rows of no group give zeros.
 
     With `group_offset`, `rhs` holds only the groups from that index on, and the rows of the others give zeros.
@@ -20,7 +21,9 @@ def ragged_dot(lhs: Any, rhs: Any, group_sizes: Any, *, preferred_element_type: 
     if rhs.ndim != 3 or rhs.shape[1] != lhs.shape[1]:
         raise ValueError(f"rhs shape mismatch: must be (G, {lhs.shape[1]}, N), got {rhs.shape}")
     groups = rhs.shape[0]
-    counted = group_sizes.ndim == 1 and (len(group_sizes) == groups or (group_offset is not None and len(group_sizes) > groups))
+    counted = group_sizes.ndim == 1 and (
+        len(group_sizes) == groups or (group_offset is not None and len(group_sizes) > groups)
+    )
     if not counted or not jnp.issubdtype(group_sizes.dtype, jnp.integer):
         raise ValueError(f"group_sizes must hold an integer for each of the {groups} groups, got {group_sizes.aval}")
     ends = jnp.cumsum(group_sizes, dtype=jnp.int32)

@@ -47,15 +47,20 @@ def _build(signature: Any, places: tuple[int, ...], inputs: int, outputs: int, a
 
     byte, results = jax.ShapeDtypeStruct((1,), np.uint8), outputs + len(sizes + scalars)
     function = cutlass_call(
-        entry, output_shape_dtype=[byte] * outputs + [_carrier(0)] * (results - outputs),
-        input_spec=[TensorSpec(ptr_assumed_align=1)] * inputs, output_spec=[TensorSpec(ptr_assumed_align=1)] * results,
+        entry,
+        output_shape_dtype=[byte] * outputs + [_carrier(0)] * (results - outputs),
+        input_spec=[TensorSpec(ptr_assumed_align=1)] * inputs,
+        output_spec=[TensorSpec(ptr_assumed_align=1)] * results,
         compile_options=f"--gpu-arch {arch}",
     )
     found = []
 
     def visit(operation: Any) -> Any:
         if operation.name == "stablehlo.custom_call" and "mhlo.backend_config" in operation.attributes:
-            settings = {item.name: ir.StringAttr(item.attr).value_bytes.hex() for item in operation.attributes["mhlo.backend_config"]}
+            settings = {
+                item.name: ir.StringAttr(item.attr).value_bytes.hex()
+                for item in operation.attributes["mhlo.backend_config"]
+            }
             found.append((ir.StringAttr(operation.attributes["call_target_name"]).value, settings))
         return ir.WalkResult.ADVANCE
 
@@ -75,8 +80,14 @@ def _custom_call(*key: Any) -> tuple[str, dict[str, bytes]]:
         return _custom_calls[key]
 
 
-def run(launch: Launch, arch: str, values: dict[str, Any], shapes: Mapping[str, Any], scalars: Mapping[str, float],
-        has_side_effect: bool) -> None:
+def run(
+    launch: Launch,
+    arch: str,
+    values: dict[str, Any],
+    shapes: Mapping[str, Any],
+    scalars: Mapping[str, float],
+    has_side_effect: bool,
+) -> None:
     """Replaces the entries of `values` that the launch writes. `shapes` describes those that have no value yet."""
     used = list(dict.fromkeys(launch.buffers.values()))
     inputs, outputs = [name for name in used if name in values], [name for name in used if name in launch.writes]
@@ -85,9 +96,14 @@ def run(launch: Launch, arch: str, values: dict[str, Any], shapes: Mapping[str, 
     target, settings = _custom_call(launch.signature, places, len(inputs), len(outputs), arch)
     floats = [scalars[name] if value is None else value for name, value in launch.scalars.items()]
     numbers = [*launch.sizes.values(), *(int(np.float32(value).view(np.uint32)) for value in floats)]
-    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (values.get(name, shapes.get(name)) for name in outputs)]
+    results = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype)
+        for x in (values[name] if name in values else shapes[name] for name in outputs)
+    ]
     written = jax.ffi.ffi_call(
-        target, results + [_carrier(number) for number in numbers], has_side_effect=has_side_effect,
+        target,
+        results + [_carrier(number) for number in numbers],
+        has_side_effect=has_side_effect,
         input_output_aliases={inputs.index(name): index for index, name in enumerate(outputs) if name in inputs},
         vmap_method="sequential",
     )(*(values[name] for name in inputs), **settings)

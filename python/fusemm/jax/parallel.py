@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from ..layers.api import check_choices, expert_count, moe
 
 
-def expert_parallel_moe(x: Any, w_up: Any, w_down: Any, expert_ids: Any, expert_weights: Any, *, axis_name: Hashable,
-                        **options: Any) -> jax.Array:
+def expert_parallel_moe(
+    x: Any, w_up: Any, w_down: Any, expert_ids: Any, expert_weights: Any, *, axis_name: Hashable, **options: Any
+) -> jax.Array:
     """`fusemm.moe` inside `jax.shard_map`, with tokens and experts both split along `axis_name`. Ids are global.
 
     XLA's buffers have fixed sizes and no token may be dropped, so each device has room for every token: all are sent

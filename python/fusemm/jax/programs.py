@@ -35,17 +35,23 @@ def on_host(program: Program, scalars: Scalars, given: Arrays) -> Arrays:
     shapes = _shapes(program)
 
     def callback(inputs: Arrays) -> Arrays:
-        arrays = {name: (np.array if name in program.outputs else np.asarray)(x, order="C") for name, x in inputs.items()}
+        arrays = {
+            name: (np.array if name in program.outputs else np.asarray)(x, order="C") for name, x in inputs.items()
+        }
         arrays |= {name: np.empty(shape.shape, shape.dtype) for name, shape in shapes.items()}
         evaluator.run(program, {name: array.ctypes.data for name, array in arrays.items()}, dict(scalars))
         return {name: arrays[name] for name in program.outputs}
 
-    results = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in (given | shapes).items() if name in program.outputs}
+    results = {
+        name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in (given | shapes).items() if name in program.outputs
+    }
     return varying_like(jax.pure_callback(callback, results, given, vmap_method="sequential"), given)
 
 
 def on_gpu(program: Program, lowering: Lowering, scalars: Scalars, given: Arrays) -> Arrays:
-    shapes = _shapes(program) | {name: jax.ShapeDtypeStruct((size,), np.uint8) for name, size in lowering.scratch.items()}
+    shapes = _shapes(program) | {
+        name: jax.ShapeDtypeStruct((size,), np.uint8) for name, size in lowering.scratch.items()
+    }
     pointers = {view.buffer for step in _tile_steps(program) for view in step.views.values() if view.indirect}
     values = dict(given)
 
@@ -53,7 +59,9 @@ def on_gpu(program: Program, lowering: Lowering, scalars: Scalars, given: Arrays
         return jnp.zeros(shapes[name].shape, shapes[name].dtype)
 
     for launch in lowering.launches:
-        for name in sorted(set(launch.buffers.values()) - launch.writes - set(values)):  # Empty, so that nothing wrote it.
+        for name in sorted(
+            set(launch.buffers.values()) - launch.writes - set(values)
+        ):  # Empty, so that nothing wrote it.
             values[name] = zeros(name)
         values = varying_like(values, given)
         launches.run(launch, lowering.target.arch, values, shapes, dict(scalars), bool(pointers & launch.writes))

@@ -9,8 +9,11 @@ from ..epilogue.activations import Curve
 from ..epilogue.values import Value, as_value, maximum, minimum, where
 
 _PLAIN = {
-    "relu": activations.relu, "srelu": activations.squared_relu, "gelu": activations.gelu,
-    "gelu_tanh": activations.gelu_tanh, "silu": activations.silu,
+    "relu": activations.relu,
+    "srelu": activations.squared_relu,
+    "gelu": activations.gelu,
+    "gelu_tanh": activations.gelu_tanh,
+    "silu": activations.silu,
 }
 _GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu", "gpt_oss": "silu"}
 NAMES = (*_PLAIN, *_GATES)
@@ -68,6 +71,10 @@ def apply(e: Epilogue, name: str, constants: Constants, z: Value) -> tuple[Value
     slope = as_value(f.slope) if limit is None else where(gate <= limit, f.slope, 0.0)
     if up is None:
         return f.value, [slope]
-    h = Curve(up, 1.0) if limit is None else Curve(maximum(minimum(up, limit), -limit), where(abs(up) <= limit, 1.0, 0.0))
+    h = (
+        Curve(up, 1.0)
+        if limit is None
+        else Curve(maximum(minimum(up, limit), -limit), where(abs(up) <= limit, 1.0, 0.0))
+    )
     factor = h.value if offset is None else h.value + offset
     return f.value * factor, [slope * factor, f.value * h.slope]

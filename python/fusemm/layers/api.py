@@ -46,9 +46,13 @@ def check_choices(x: Array, expert_ids: Array, expert_weights: Array) -> None:
     if not all(hasattr(array, "shape") for array in (x, expert_ids, expert_weights)):
         return
     if expert_ids.shape[:-1] != x.shape[:-1] or not len(expert_ids.shape):
-        raise ValueError(f"expert_ids shape mismatch: expected {(*x.shape[:-1], 'top_k')}, got {tuple(expert_ids.shape)}")
+        raise ValueError(
+            f"expert_ids shape mismatch: expected {(*x.shape[:-1], 'top_k')}, got {tuple(expert_ids.shape)}"
+        )
     if expert_weights.shape != expert_ids.shape:
-        raise ValueError(f"expert_weights shape mismatch: expected {tuple(expert_ids.shape)}, got {tuple(expert_weights.shape)}")
+        raise ValueError(
+            f"expert_weights shape mismatch: expected {tuple(expert_ids.shape)}, got {tuple(expert_weights.shape)}"
+        )
 
 
 def _flat(name: str, array: Array) -> Array:
@@ -60,7 +64,9 @@ def _flat(name: str, array: Array) -> Array:
     return array if shape is None or len(shape) == 2 else array.reshape(math.prod(shape[:-1]), shape[-1])
 
 
-def run(layer: Layer, arrays: dict[str, Array], options: Options, accumulators: Mapping[str, Array] | None = None) -> Array:
+def run(
+    layer: Layer, arrays: dict[str, Array], options: Options, accumulators: Mapping[str, Array] | None = None
+) -> Array:
     """Takes flat arrays by the layer's names for them."""
     for name in [name for name, array in arrays.items() if isinstance(array, QuantizedTensor) and name[0] == "w"]:
         q = arrays[name]
@@ -90,9 +96,11 @@ def _required(activation: str | Activation | None) -> str | Activation:
     return activation
 
 
-def linear(x: Array, w: Array, *, bias: Array = None, activation: str | Activation | None = None,
-           gate_layout: str = "halves", group_ends: Array = None, out_dtype: Any = None, transposed: bool = False,
-           idle_sms: int = 0, accumulate_grads: Mapping[str, Array] | None = None) -> Array:
+def linear(
+    x: Array, w: Array, *, bias: Array = None, activation: str | Activation | None = None, gate_layout: str = "halves",
+    group_ends: Array = None, out_dtype: Any = None, transposed: bool = False, idle_sms: int = 0,
+    accumulate_grads: Mapping[str, Array] | None = None,
+) -> Array:
     """`activation(x @ w.T + bias)`, for `x` of shape `(..., K)` and `w` of `(N, K)`; `(K, N)` if `transposed`.
 
     With `group_ends`, the running total of rows per expert, `w` is `(E, N, K)` and `bias` is `(E, N)`. Rows past the
@@ -104,19 +112,23 @@ def linear(x: Array, w: Array, *, bias: Array = None, activation: str | Activati
     return _restored(run(LINEAR, arrays, options, accumulate_grads), x)
 
 
-def mlp(x: Array, w_up: Array, w_down: Array, *, activation: str | Activation = "swiglu", gate_layout: str = "halves",
-        group_ends: Array = None, bias_up: Array = None, bias_down: Array = None, transposed: bool = False,
-        idle_sms: int = 0, accumulate_grads: Mapping[str, Array] | None = None) -> Array:
+def mlp(
+    x: Array, w_up: Array, w_down: Array, *, activation: str | Activation = "swiglu", gate_layout: str = "halves",
+    group_ends: Array = None, bias_up: Array = None, bias_down: Array = None, transposed: bool = False,
+    idle_sms: int = 0, accumulate_grads: Mapping[str, Array] | None = None,
+) -> Array:
     """Two `linear` layers with an activation between them, keeping only the pre-activation for the backward pass."""
     options = make_options(_required(activation), gate_layout, transposed, idle_sms)
     arrays = {"x": _flat("x", x), "w_up": w_up, "w_down": w_down, "bias_up": bias_up, "bias_down": bias_down}
     return _restored(run(MLP, {**arrays, "group_ends": group_ends}, options, accumulate_grads), x)
 
 
-def moe(x: Array, w_up: Array, w_down: Array, expert_ids: Array, expert_weights: Array, *,
-        activation: str | Activation = "swiglu", gate_layout: str = "halves", bias_up: Array = None,
-        bias_down: Array = None, transposed: bool = False, idle_sms: int = 0,
-        accumulate_grads: Mapping[str, Array] | None = None) -> Array:
+def moe(
+    x: Array, w_up: Array, w_down: Array, expert_ids: Array, expert_weights: Array, *,
+    activation: str | Activation = "swiglu", gate_layout: str = "halves", bias_up: Array = None,
+    bias_down: Array = None, transposed: bool = False, idle_sms: int = 0,
+    accumulate_grads: Mapping[str, Array] | None = None,
+) -> Array:
     """For each token, the sum over its `top_k` choices of `expert_weights * mlp(x)` by the expert in `expert_ids`.
 
     An id outside `[0, E)` is an expert held elsewhere: it adds nothing, and its weight's gradient is zero.

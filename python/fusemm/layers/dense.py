@@ -27,7 +27,9 @@ def _linear_forward(call: Call) -> None:
     p = Pass(call)
     x, w, width = _linear_inputs(p)
     p.declare_results(LINEAR)
-    p.project(Operand(x), x.shape[0], w, "bias", p.view("y", (x.shape[0], width), WIDE), activate=bool(p.options.activation))
+    p.project(
+        Operand(x), x.shape[0], w, "bias", p.view("y", (x.shape[0], width), WIDE), activate=bool(p.options.activation)
+    )
 
 
 def _linear_backward(call: Call) -> None:
@@ -50,8 +52,12 @@ def _linear_backward(call: Call) -> None:
 
 
 LINEAR = Layer(
-    "linear", ("x", "w", "w_scales", "bias", "group_ends"), ("x", "w", "bias"), _linear_results,
-    Operation(_linear_forward), Operation(_linear_backward),
+    "linear",
+    ("x", "w", "w_scales", "bias", "group_ends"),
+    ("x", "w", "bias"),
+    _linear_results,
+    Operation(_linear_forward),
+    Operation(_linear_backward),
 )
 
 
@@ -78,8 +84,9 @@ def _mlp_forward(call: Call) -> None:
     p.project(Operand(hidden), rows, down, "bias_down", p.view("y", (rows, down.sizes[0])))
 
 
-def through_down_projection(p: Pass, outgoing: Operand, rows: int, down: Weight, scale: str | None = None,
-                            scale_gradient: View | None = None) -> View:
+def through_down_projection(
+    p: Pass, outgoing: Operand, rows: int, down: Weight, scale: str | None = None, scale_gradient: View | None = None
+) -> View:
     """The gradient of the pre-activation, and those of the second weight and the first bias on the way."""
     e, incoming = p.product(outgoing, rows, down.transposed())
     weights = p.per_row(e, scale)
@@ -113,7 +120,12 @@ def _mlp_backward(call: Call) -> None:
 MLP_INPUTS = ("x", "w_up", "w_up_scales", "w_down", "w_down_scales", "bias_up", "bias_down")
 MLP_DIFFERENTIABLE = ("x", "w_up", "w_down", "bias_up", "bias_down")
 MLP = Layer(
-    "mlp", (*MLP_INPUTS, "group_ends"), MLP_DIFFERENTIABLE, _mlp_results, Operation(_mlp_forward), Operation(_mlp_backward)
+    "mlp",
+    (*MLP_INPUTS, "group_ends"),
+    MLP_DIFFERENTIABLE,
+    _mlp_results,
+    Operation(_mlp_forward),
+    Operation(_mlp_backward),
 )
 
 

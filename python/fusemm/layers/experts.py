@@ -32,7 +32,7 @@ def _results(shapes: Shapes, options: Options, save: bool) -> Results:
 
 def _inputs(p: Pass) -> tuple[View, View, Weight, Weight]:
     x, shape = p.view("x", (None, None)), p.call.array("w_up").shape
-    if len(shape) != 3 and not p.options.packings or not all(shape[:1]):
+    if (len(shape) != 3 and not p.options.packings) or not all(shape[:1]):
         p.call.fail("w_up", f"shape mismatch: must be (experts, N, K) with at least one expert, got {shape}")
     p.groups, p.ends = _expert_count({"w_up": shape}, p.options), "ends"
     ids = p.view("expert_ids", (x.shape[0], None), (I32, I64))
@@ -91,6 +91,10 @@ def _backward(call: Call) -> None:
 
 
 MOE = Layer(
-    "moe", (*MLP_INPUTS, "expert_ids", "expert_weights"), (*MLP_DIFFERENTIABLE, "expert_weights"), _results,
-    Operation(_forward), Operation(_backward),
+    "moe",
+    (*MLP_INPUTS, "expert_ids", "expert_weights"),
+    (*MLP_DIFFERENTIABLE, "expert_weights"),
+    _results,
+    Operation(_forward),
+    Operation(_backward),
 )

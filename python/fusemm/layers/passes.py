@@ -84,7 +84,9 @@ class Pass:
     def activated_width(self, weight: Weight) -> int:
         width, multiple = weight.sizes[0], (64 if self.gate_layout == "blocks32" else 2) if self.gated else 1
         if width % multiple:
-            self.call.fail(weight.name, f"shape mismatch: gate and up need N to be a multiple of {multiple}, got {width}")
+            self.call.fail(
+                weight.name, f"shape mismatch: gate and up need N to be a multiple of {multiple}, got {width}"
+            )
         return width // (1 + self.gated)
 
     def _over(self, rows: int, columns: int, depth: int = 0) -> Problem:
@@ -117,9 +119,18 @@ class Pass:
             e.clear_tail(view)
         e.store(view, value)
 
-    def project(self, a: Operand, rows: int, weight: Weight, bias: str, target: View, *, activate: bool = False,
-                scale: str | None = None) -> None:
-        """An activated result is multiplied by the rows' `scale`. Otherwise `a` carries it, and only the bias lacks it."""
+    def project(
+        self,
+        a: Operand,
+        rows: int,
+        weight: Weight,
+        bias: str,
+        target: View,
+        *,
+        activate: bool = False,
+        scale: str | None = None,
+    ) -> None:
+        """The rows' `scale` multiplies an activated result. Otherwise `a` carries it, and only the bias lacks it."""
         e, z = self.product(a, rows, weight, activate and self.gated)
         if self.call.has(bias):
             z = z + self.bias(e, bias, activate and self.gated) * (1.0 if activate else self.per_row(e, scale))
@@ -183,7 +194,12 @@ class Pass:
     def compact_copy(self, view: View, name: str) -> View:
         """`view` itself if it is aligned, compact and of the pass's dtype."""
         rows, columns, _ = view.shape
-        if view.dtype == self.dtype and view.aligned and (rows <= 1 or view.strides[0] == columns) and view.strides[1] == 1:
+        if (
+            view.dtype == self.dtype
+            and view.aligned
+            and (rows <= 1 or view.strides[0] == columns)
+            and view.strides[1] == 1
+        ):
             return view
         e, copy = Epilogue(self.call, Problem("dense", rows, columns)), self.temporary(name, rows, columns)
         e.store(copy, e.load(view))

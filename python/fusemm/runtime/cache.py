@@ -72,5 +72,7 @@ def fetch(description: str, build: Callable[[], bytes]) -> bytes:
                 unfinished.write_bytes(hashlib.sha256(payload).digest() + payload)
                 unfinished.replace(path)
             except OSError as error:
-                logger.warning("compiled kernels cannot be saved (%s); set FUSEMM_CACHE_DIR to a writable folder", error)
+                logger.warning(
+                    "compiled kernels cannot be saved (%s); set FUSEMM_CACHE_DIR to a writable folder", error
+                )
     return payload

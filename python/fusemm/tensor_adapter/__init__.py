@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,29 @@ from .protocol import ArrayInfo, Device, TensorAdapter, adapter_for, adapter_nam
 from .torch_adapter import TorchAdapter, torch_dtype
 
 __all__ = [
-    "ArrayInfo", "DLPackAdapter", "Device", "TensorAdapter", "adapter_for", "allocate_byte_workspace",
-    "canonicalize_unit_dim_strides", "cuda_is_available", "default_stream", "detect_framework", "framework_dtype",
-    "get_compute_capability", "get_data_ptr", "get_device", "get_shape", "get_strides", "get_version", "is_jax_array",
-    "is_numpy_array", "is_torch_tensor", "pad_to_ndim", "register", "to_host_list",
+    "ArrayInfo",
+    "DLPackAdapter",
+    "Device",
+    "TensorAdapter",
+    "adapter_for",
+    "allocate_byte_workspace",
+    "canonicalize_unit_dim_strides",
+    "cuda_is_available",
+    "default_stream",
+    "detect_framework",
+    "framework_dtype",
+    "get_compute_capability",
+    "get_data_ptr",
+    "get_device",
+    "get_shape",
+    "get_strides",
+    "get_version",
+    "is_jax_array",
+    "is_numpy_array",
+    "is_torch_tensor",
+    "pad_to_ndim",
+    "register",
+    "to_host_list",
 ]
 
 is_numpy_array = register(NumpyAdapter()).matches
@@ -99,7 +119,9 @@ def allocate_byte_workspace(framework: str, nbytes: int, device: Any) -> Any:
     elif not isinstance(device, Device):
         kind, _, index = str(device).partition(":")
         device = Device(kind, int(index) if index else None)
-    return adapter_named(framework).allocator(U8, (max(nbytes, 1),), (1,), device)()
+    adapter = adapter_named(framework)
+    with adapter.scope(device, None, ()) if device.type == "cuda" else nullcontext():
+        return adapter.allocator(U8, (max(nbytes, 1),), (1,), device)()
 
 
 def framework_dtype(dtype: Any, framework: str) -> Any:
@@ -123,4 +145,6 @@ def get_compute_capability() -> tuple[int, int]:
 
     if not cuda_is_available():
         raise RuntimeError("CUDA is not available")
-    return device.facts(sys.modules["torch"].cuda.current_device() if "torch" in sys.modules else device.index()).capability
+    return device.facts(
+        sys.modules["torch"].cuda.current_device() if "torch" in sys.modules else device.index()
+    ).capability

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ..formats.dtypes import FP4
-from .protocol import ArrayInfo, Device, TensorAdapter
+from .protocol import ArrayInfo, Device, Shape, TensorAdapter
 
 
 def _borrow(tensor: Any) -> Any:
@@ -20,7 +20,7 @@ class DLPackAdapter(TensorAdapter):
     """
 
     @abstractmethod
-    def empty(self, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: Device) -> Any:
+    def empty(self, dtype: str, shape: Shape, strides: Shape, device: Device) -> Any:
         """See `TensorAdapter.allocator`. `dtype` is a NumPy name, and strides count elements."""
 
     def describe(self, tensor: Any) -> ArrayInfo:
@@ -32,7 +32,7 @@ class DLPackAdapter(TensorAdapter):
     def address(self, tensor: Any) -> int:
         return _borrow(tensor).data_ptr()
 
-    def allocator(self, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: Device) -> Callable[[], Any]:
+    def allocator(self, dtype: str, shape: Shape, strides: Shape, device: Device) -> Callable[[], Any]:
         return lambda: self.empty(dtype, shape, strides, device)
 
     def scope(self, device: Device, stream: int | None, arrays: Sequence[Any]) -> AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .numpy_adapter import stored_name
-from .protocol import ArrayInfo, Device, TensorAdapter, row_major_strides
+from .protocol import ArrayInfo, Device, Shape, TensorAdapter, row_major_strides
 
 
 def as_device(device: Any) -> Device:
@@ -31,7 +31,7 @@ class JaxAdapter(TensorAdapter):
     def address(self, tensor: Any) -> int:
         return tensor.unsafe_buffer_pointer()
 
-    def allocator(self, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: Device) -> Callable[[], Any]:
+    def allocator(self, dtype: str, shape: Shape, strides: Shape, device: Device) -> Callable[[], Any]:
         import jax
 
         target = next(found for found in jax.local_devices(backend=device.type) if found.id == (device.index or 0))

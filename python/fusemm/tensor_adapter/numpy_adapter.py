@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 
 from ..formats.dtypes import FP4, U8
-from .protocol import ArrayInfo, Device, TensorAdapter
+from .protocol import ArrayInfo, Device, Shape, TensorAdapter
 
 HOST = Device("cpu")
 
@@ -32,7 +32,7 @@ class NumpyAdapter(TensorAdapter):
     def address(self, tensor: Any) -> int:
         return tensor.__array_interface__["data"][0]
 
-    def allocator(self, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: Device) -> Callable[[], Any]:
+    def allocator(self, dtype: str, shape: Shape, strides: Shape, device: Device) -> Callable[[], Any]:
         order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
         stored = [shape[axis] for axis in order]
         return lambda: np.empty(stored, U8 if dtype == FP4 else dtype).transpose(np.argsort(order))

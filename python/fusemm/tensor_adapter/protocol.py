@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+Shape = tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Device:
@@ -53,7 +55,7 @@ class TensorAdapter(ABC):
     def address(self, tensor: Any) -> int: ...
 
     @abstractmethod
-    def allocator(self, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: Device) -> Callable[[], Any]:
+    def allocator(self, dtype: str, shape: Shape, strides: Shape, device: Device) -> Callable[[], Any]:
         """A function that makes such an array, uninitialised. Strides describe a permuted compact array.
 
         Dropping a GPU array must free it in stream order, as the pools of torch and CuPy do.
@@ -65,6 +67,10 @@ class TensorAdapter(ABC):
 
     def current_stream(self, device: Device) -> int:
         return 0
+
+    def ready_stream(self, device: Device) -> Callable[[], int | None]:
+        """A quick function that gives the current stream if a call there needs no `scope`, and otherwise None."""
+        return lambda: None
 
     def scope(self, device: Device, stream: int | None, arrays: Sequence[Any]) -> AbstractContextManager[Any]:
         """Makes the device, and the stream if one is given, current while a call on `arrays` allocates and launches."""

@@ -2,14 +2,13 @@
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 from ..formats.dtypes import FP4, dtype_name
-from .protocol import ArrayInfo, Device, TensorAdapter
-
-_NOTHING = nullcontext()
+from .protocol import ArrayInfo, Device, Shape, TensorAdapter
 
 
 def torch_dtype(name: str) -> Any:
@@ -32,30 +31,37 @@ class TorchAdapter(TensorAdapter):
     def signature(self, tensor: Any) -> Hashable:
         return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15 == 0
 
-    def address(self, tensor: Any) -> int:
-        return tensor.data_ptr()
+    address = staticmethod(methodcaller("data_ptr"))  # type: ignore[assignment]
 
-    def allocator(self, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: Device) -> Callable[[], Any]:
+    def allocator(self, dtype: str, shape: Shape, strides: Shape, device: Device) -> Callable[[], Any]:
         import torch
 
-        return partial(torch.empty_strided, shape, strides, dtype=torch_dtype(dtype), device=torch.device(str(device)))
+        public = partial(
+            torch.empty_strided, shape, strides, dtype=torch_dtype(dtype), device=torch.device(str(device))
+        )
+        # What torch.compile's code allocates with: on the current device, and in a third of the time.
+        quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        return partial(quick, shape, strides, torch_dtype(dtype)) if quick and device.type == "cuda" else public
 
     def current_stream(self, device: Device) -> int:
-        # The public call builds a Stream object, which takes as long as our whole launch.
-        return sys.modules["torch"]._C._cuda_getCurrentRawStream(device.index)
+        return sys.modules["torch"].cuda.current_stream(device.index).cuda_stream
 
-    def scope(self, device: Device, stream: int | None, arrays: Sequence[Any]) -> AbstractContextManager[Any]:
-        torch = sys.modules["torch"]
-        if stream is not None and stream != self.current_stream(device):
-            return self._other_stream(device, stream, arrays)
-        return _NOTHING if torch._C._cuda_getDevice() == device.index else torch.cuda.device(device.index)
+    def ready_stream(self, device: Device) -> Callable[[], int | None]:
+        # The public call builds a Stream object, which takes as long as the launch.
+        internal, index = sys.modules["torch"]._C, device.index
+        current_device, raw_stream = internal._cuda_getDevice, internal._cuda_getCurrentRawStream
+        return lambda: raw_stream(index) if current_device() == index else None
 
     @contextmanager
-    def _other_stream(self, device: Device, handle: int, arrays: Sequence[Any]) -> Iterator[None]:
+    def scope(self, device: Device, stream: int | None, arrays: Sequence[Any]) -> Iterator[None]:
         import torch
 
-        stream = torch.cuda.ExternalStream(handle, device.index) if handle else torch.cuda.default_stream(device.index)
-        for array in arrays:  # Or the allocator could hand their memory out again while the launch still reads it.
-            array.record_stream(stream)
-        with torch.cuda.device(device.index), torch.cuda.stream(stream):
+        chosen = None
+        if stream is not None:
+            chosen = (
+                torch.cuda.ExternalStream(stream, device.index) if stream else torch.cuda.default_stream(device.index)
+            )
+            for array in arrays:  # Or the allocator could hand their memory out again while the launch still reads it.
+                array.record_stream(chosen)
+        with torch.cuda.device(device.index), torch.cuda.stream(chosen):
             yield

@@ -28,7 +28,12 @@ class _Eager(torch.autograd.Function):
         arrays = dict(zip(ctx.names, ctx.saved_tensors, strict=True), grad=grad)
         arrays |= {key: buffer for key, buffer in buffers.items() if key.removeprefix("grad.") in wanted}
         gradients = layer.run_backward(arrays, ctx.options, wanted)
-        return None, None, None, *(None if name in ctx.accumulators else gradients.get(f"grad.{name}") for name in layer.inputs)
+        return (
+            None,
+            None,
+            None,
+            *(None if name in ctx.accumulators else gradients.get(f"grad.{name}") for name in layer.inputs),
+        )
 
 
 def _check_accumulators(accumulators: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
@@ -38,7 +43,9 @@ def _check_accumulators(accumulators: Mapping[str, Any], arrays: Mapping[str, An
             raise ValueError(f"accumulate_grads names {name!r}, which is not a weight of this layer that requires grad")
         found = (buffer.dtype, buffer.shape, buffer.device) if isinstance(buffer, torch.Tensor) else type(buffer)
         if found != (torch.float32, weight.shape, weight.device):
-            raise ValueError(f"accumulate_grads[{name!r}] must be float32 {tuple(weight.shape)} on {weight.device}, got {found}")
+            raise ValueError(
+                f"accumulate_grads[{name!r}] must be float32 {tuple(weight.shape)} on {weight.device}, got {found}"
+            )
 
 
 def apply(layer: Layer, arrays: dict[str, Any], options: Options, accumulators: Mapping[str, Any] | None) -> Any:
@@ -50,7 +57,11 @@ def apply(layer: Layer, arrays: dict[str, Any], options: Options, accumulators: 
     for name in layer.inputs:
         tensor = arrays.get(name)
         if isinstance(tensor, torch.Tensor):
-            if cast is not None and name in _AUTOCAST_INPUTS and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16):
+            if (
+                cast is not None
+                and name in _AUTOCAST_INPUTS
+                and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
+            ):
                 tensor = tensor.to(cast)
             elif name == "group_ends" and tensor.dtype in (torch.int32, torch.int64):
                 tensor = tensor.to(torch.int32).contiguous()

@@ -29,7 +29,9 @@ def _decode(text: str, integers: Sequence[int], numbers: Sequence[float]) -> Opt
     shapes = [tuple(integers[first + (not integers[first]) : first + 3]) for first in range(3, len(integers), 3)]
     packings = tuple(map(Packing, names[::2], names[1::2], shapes, numbers[3:]))
     constants = numbers[0], numbers[1], numbers[2]
-    return Options(activation, constants, gate_layout, bool(integers[0]), out_dtype, bool(integers[1]), integers[2], packings)
+    return Options(
+        activation, constants, gate_layout, bool(integers[0]), out_dtype, bool(integers[1]), integers[2], packings
+    )
 
 
 def call(name: str, tensors: list[Any], options: Options, save: bool) -> Any:
@@ -62,7 +64,8 @@ def _register(layer: Layer) -> None:
     def fake_backward(*arguments: Any) -> list[Any]:
         return [
             x.new_empty(x.mT.shape).mT if name[0] == "w" and is_column_major(x.stride()) else x.new_empty(x.shape)
-            for name, x, wants in zip(layer.inputs, arguments, arguments[-1], strict=False) if wants
+            for name, x, wants in zip(layer.inputs, arguments, arguments[-1], strict=False)
+            if wants
         ]
 
     def keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
@@ -81,7 +84,9 @@ def _register(layer: Layer) -> None:
         f"fusemm::{layer.name}", forward, mutates_args=(), schema=f"({inputs}, {_SETTINGS}, bool save) -> Tensor[]"
     )
     backward_op = torch.library.custom_op(
-        f"fusemm::{layer.name}_backward", backward, mutates_args=(),
+        f"fusemm::{layer.name}_backward",
+        backward,
+        mutates_args=(),
         schema=f"({inputs}, {_SETTINGS}, Tensor[] saved, Tensor grad, bool[] needed) -> Tensor[]",
     )
     forward_op.register_fake(fake_forward)

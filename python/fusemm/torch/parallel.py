@@ -25,8 +25,9 @@ class _Exchange(torch.autograd.Function):
         return None, None, None, *_Exchange.apply(*ctx.route, *grads)
 
 
-def expert_parallel_moe(x: Any, w_up: Any, w_down: Any, expert_ids: Any, expert_weights: Any, *, group: Any = None,
-                        **options: Any) -> Any:
+def expert_parallel_moe(
+    x: Any, w_up: Any, w_down: Any, expert_ids: Any, expert_weights: Any, *, group: Any = None, **options: Any
+) -> Any:
     """`fusemm.moe` with the experts spread over `group`: of E in all, rank r holds those from `r * E / ranks` on.
 
     Each rank passes its own tokens and its own experts' weights; ids are global. Every rank must call it, and run its

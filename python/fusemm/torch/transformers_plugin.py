@@ -22,8 +22,12 @@ def register_transformers() -> None:
     from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
     theirs = {
-        "silu": ("silu", "swiglu"), "swish": ("silu", "swiglu"), "relu": ("relu", "reglu"), "relu2": ("srelu", None),
-        "gelu": ("gelu", "geglu"), "gelu_new": ("gelu_tanh", "geglu_tanh"),
+        "silu": ("silu", "swiglu"),
+        "swish": ("silu", "swiglu"),
+        "relu": ("relu", "reglu"),
+        "relu2": ("srelu", None),
+        "gelu": ("gelu", "geglu"),
+        "gelu_new": ("gelu_tanh", "geglu_tanh"),
         "gelu_pytorch_tanh": ("gelu_tanh", "geglu_tanh"),
     }
     _activations.update({type(ACT2FN[name]): ours for name, ours in theirs.items()})
@@ -48,8 +52,18 @@ def experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_we
     bias_up, bias_down = (getattr(experts, f"{name}_bias") if experts.has_bias else None for name in names)
     fused, normed = _fused_activation(experts), getattr(experts, "has_post_expert_norm", False)
     if fused and not normed:
-        y = moe(hidden_states, w_up, w_down, top_k_index, top_k_weights, activation=fused[0], gate_layout=fused[1],
-                bias_up=bias_up, bias_down=bias_down, transposed=experts.is_transposed)
+        y = moe(
+            hidden_states,
+            w_up,
+            w_down,
+            top_k_index,
+            top_k_weights,
+            activation=fused[0],
+            gate_layout=fused[1],
+            bias_up=bias_up,
+            bias_down=bias_down,
+            transposed=experts.is_transposed,
+        )
         return y.to(hidden_states.dtype)
     count = w_up.shape[0]
     choices = Choices(top_k_index, count)

@@ -88,8 +88,8 @@ class Stages:
         _wait(self.full, self._parity.get())
 
     def expect(self, byte_count: int) -> None:
-        text = f"{{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {byte_count}; }}"
-        ptx(text, self.full)
+        arrive = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {byte_count};"
+        ptx(f"{{ .reg .pred p; elect.sync _|p, -1; @p {arrive} }}", self.full)
 
     def arrive_after_copies(self) -> None:
         ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", self.full)

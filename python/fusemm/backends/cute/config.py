@@ -11,41 +11,52 @@ from .plan import ATOM, LINE_BYTES, Config, GemmPlan
 
 # Each config, with the time of its MMAs relative to the best. Small tiles spend more power on moving operands.
 CONFIGS = {
-    Config(128, 192, pingpong=True): 1.00,
+    Config(128, 192, pingpong=True): 0.97,
     Config(128, 128, pingpong=True): 1.03,
     Config(128, 256, pingpong=False): 0.98,
-    Config(256, 128, pingpong=False, walk=COLUMNS): 0.99,
-    Config(128, 128, pingpong=False): 1.10,
-    Config(64, 256, pingpong=True): 1.06,
-    Config(64, 128, pingpong=True): 1.40,
-    Config(64, 64, pingpong=True): 2.50,
+    Config(256, 128, pingpong=False, walk=COLUMNS): 1.01,
+    Config(128, 128, pingpong=False): 1.07,
+    Config(64, 256, pingpong=True): 1.02,
+    Config(64, 128, pingpong=True): 1.38,
+    Config(64, 64, pingpong=True): 2.60,
 }
-_SM_BYTES_PER_CYCLE = 52  # What one SM can pull from L2.
-_MEMORY_BYTES_PER_CYCLE = 2000
+_SM_BYTES_PER_CYCLE = 48  # What one SM can pull from L2.
+_WEIGHT_BYTES_PER_CYCLE = 1280
+_BAND_ROWS = 2048
+
+
+def _step_cycles(plan: GemmPlan, rows: float, live_rows: float, depth: float) -> float:
+    """Of one stage of a tile, in a group of `rows`."""
+    config = plan.config
+    multiplying = live_rows * config.tile_n / 32 * CONFIGS[config]
+    if config.pingpong:  # Over a long depth, blocks drift apart and stop sharing their operands in L2.
+        multiplying *= 1 + min(depth, 16384) * 1e-6
+    loading = config.stage_bytes / _SM_BYTES_PER_CYCLE * (0.62 if rows > 1.5 * config.tile_m else 1)  # By multicast.
+    gathered = config.tile_m * plan.a.gather + config.tile_n * plan.b.gather
+    if plan.kind == "ragged_rows":
+        loading = max(loading, 4.75 * min(gathered, rows))
+    elif gathered:
+        multiplying = (multiplying + 0.64 * gathered) * (1.08 if config.pingpong else 1)
+    return max(multiplying, loading)
 
 
 def _cycles(plan: GemmPlan, problem: Problem, sm_count: int) -> float:
     config, ragged = plan.config, problem.kind == "ragged_rows"
-    across = ceil_div(problem.columns, plan.tile_columns)
     depth = problem.depth / problem.groups if problem.kind == "ragged_depth" else problem.depth
     steps = max(depth / plan.tile_depth, 1) * (3 if plan.split else 1)
     groups = min(problem.groups, problem.rows) if ragged else problem.groups
-    rows = problem.rows / groups if ragged else problem.rows
+    rows, across = problem.rows / (groups if ragged else 1), ceil_div(problem.columns, plan.tile_columns)
     # A ragged group's last tile is half empty on average, and its empty atoms are skipped.
-    down, atoms = (max(rows / size + 0.5, 1) if ragged else ceil_div(problem.rows, size) for size in (config.tile_m, ATOM))
-    live_rows = ATOM * (atoms / down if config.pingpong else max(atoms / down, config.tile_m / ATOM / 2))
-    multiplying = live_rows * config.tile_n / 32 * CONFIGS[config]
-    loading = (config.tile_m + config.tile_n) * LINE_BYTES / _SM_BYTES_PER_CYCLE
-    if down >= 2:  # Then multicast delivers part of it.
-        loading *= 0.75
-    area = config.tile_m * plan.tile_columns
-    epilogue = area * (0.06 + 0.04 * plan.epilogue.moved_bytes) * (2 if plan.epilogue.heavy else 1)
-    mainloop = steps * max(multiplying, loading)
+    down, atoms = (max(rows / n + 0.5, 1) if ragged else ceil_div(problem.rows, n) for n in (config.tile_m, ATOM))
+    live_rows = max(ATOM * atoms / down, 0 if config.pingpong else config.tile_m / 2)
+    mainloop = steps * _step_cycles(plan, rows, live_rows, depth)
+    per_element = (0.03 + 0.0064 * plan.epilogue.moved_bytes) * (4 if plan.epilogue.heavy else 1)
+    epilogue = live_rows * plan.tile_columns * per_element
     tile = max(mainloop, (mainloop + epilogue) / 2) if config.pingpong else mainloop + epilogue
-    waves = ceil_div(int(groups * down * across), sm_count)
-    weights = groups * across * steps * config.tile_n * LINE_BYTES / _MEMORY_BYTES_PER_CYCLE
-    computing = waves * tile + epilogue * config.pingpong
-    return max(computing, weights) + 0.1 * min(computing, weights)
+    tiles = groups * down * across
+    waves = tiles / sm_count + 0.9 if ragged and rows > ATOM else ceil_div(int(tiles), sm_count)
+    streaming = groups * across * steps * config.tile_n * LINE_BYTES / _WEIGHT_BYTES_PER_CYCLE
+    return waves * tile + epilogue * config.pingpong + streaming
 
 
 def choose(plan_with: Callable[[Config], GemmPlan], problem: Problem, sm_count: int) -> GemmPlan:
@@ -55,7 +66,7 @@ def choose(plan_with: Callable[[Config], GemmPlan], problem: Problem, sm_count: 
 
 def band_size(plan: GemmPlan, problem: Problem) -> int:
     """Tiles that a band spans along the walk."""
-    return plan.config.band // (plan.config.tile_m if plan.config.walk == ROWS else plan.config.tile_n) & -2
+    return _BAND_ROWS // (plan.config.tile_m if plan.config.walk == ROWS else plan.config.tile_n) & -2
 
 
 def tile_bound(problem: Problem, reach: int, tile_rows: int, tile_columns: int, cluster: int) -> int:

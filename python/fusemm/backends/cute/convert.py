@@ -31,7 +31,7 @@ def encode(x: Scalar, dtype: str) -> Scalar:
         code = (bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
     if dtype == FP4:
         return code | ((as_bits(x) >> 28) & 8)
-    return select(x == x, code, _NAN_SCALE)
+    return select(absolute(x) >= 0.0, code, _NAN_SCALE)
 
 
 def decode(code: Scalar, dtype: str) -> Scalar:

@@ -120,7 +120,12 @@ def ptx(text: str, *inputs: Scalar, out: Any = (), update: Sequence[Scalar] = ()
     result_type = llvm.StructType.get_literal(fields) if len(fields) > 1 else next(iter(fields), None)
     operands = [value.ir_value() for value in (*values, *update)]
     result = llvm.inline_asm(
-        result_type, operands, text, ",".join(constraints), has_side_effects=not pure, asm_dialect=llvm.AsmDialect.AD_ATT
+        result_type,
+        operands,
+        text,
+        ",".join(constraints),
+        has_side_effects=not pure,
+        asm_dialect=llvm.AsmDialect.AD_ATT,
     )
     if len(types) == 1:
         results = [types[0](result)]

@@ -45,8 +45,14 @@ def store_maps(plan: EpiloguePlan, args: Mapping[str, Any]) -> dict[str, TensorM
 class _PatchOperations(fragments.Arithmetic):
     """The instructions of a formula that depend on where the patch is."""
 
-    def __init__(self, driver: "EpilogueDriver", tensors: Mapping[str, TensorIO], patch: Patch,
-                 loaded: Mapping[tuple[str, Part], Fragment], accumulator: Callable[[int], Fragment]) -> None:
+    def __init__(
+        self,
+        driver: "EpilogueDriver",
+        tensors: Mapping[str, TensorIO],
+        patch: Patch,
+        loaded: Mapping[tuple[str, Part], Fragment],
+        accumulator: Callable[[int], Fragment],
+    ) -> None:
         super().__init__(driver.exchange, driver.warp)
         self._args, self._tensors, self._patch, self._loaded = driver.args, tensors, patch, loaded
         self.accumulator = accumulator
@@ -76,8 +82,16 @@ class _PatchOperations(fragments.Arithmetic):
 
 
 class EpilogueDriver:
-    def __init__(self, plan: EpiloguePlan, staging: Staging, args: Mapping[str, Any], shared: Scalar, warp: Scalar,
-                 warps: int, tile_columns: int) -> None:
+    def __init__(
+        self,
+        plan: EpiloguePlan,
+        staging: Staging,
+        args: Mapping[str, Any],
+        shared: Scalar,
+        warp: Scalar,
+        warps: int,
+        tile_columns: int,
+    ) -> None:
         self.plan, self.staging, self.args, self.warp, self.tile_columns = plan, staging, args, warp, tile_columns
         self.store_slots = shared + warp * staging.warp_bytes(plan)
         self.load_slots = self.store_slots + staging.stores * plan.slot_bytes
@@ -102,9 +116,14 @@ class _TileEpilogue:
         self.driver, self.plan, self.tile, self.atom_rows = driver, driver.plan, tile, atom_rows
         self.tensors = {name: TensorIO(name, access, driver.args, tile) for name, access in self.plan.tensors}
         self.runs, self.strip_row = driver.tile_columns // RUN, strip_row
-        early = [(name, part) for name, part in self.plan.formula.details("load") if not self.plan.access[name].by_column]
+        early = [
+            (name, part) for name, part in self.plan.formula.details("load") if not self.plan.access[name].by_column
+        ]
         self.per_row = [
-            {(name, part): self.tensors[name].load_elements(part, self._patch(atom * self.runs)) for name, part in early}
+            {
+                (name, part): self.tensors[name].load_elements(part, self._patch(atom * self.runs))
+                for name, part in early
+            }
             for atom in range(len(atom_rows))
         ]
         for number in range(driver.staging.loads):
@@ -186,7 +205,9 @@ class _TileEpilogue:
         self._request(number + self.driver.staging.loads)
         return loaded
 
-    def _store_batch(self, patch: Patch, number: Scalar, batch: Mapping[Sink, int], values: Mapping[Sink, Fragment]) -> None:
+    def _store_batch(
+        self, patch: Patch, number: Scalar, batch: Mapping[Sink, int], values: Mapping[Sink, Fragment]
+    ) -> None:
         driver, slots = self.driver, self.driver.staging.stores
         slot = driver.store_slots + _slot(number, slots) * self.plan.slot_bytes
         if driver.uses_tma:
@@ -213,7 +234,7 @@ class _TileEpilogue:
         group = least(self.tile.group, Int32(args[f"{sink.tensor}.groups"]) - 1)
         with when(isa.elected()):
             corner = (tensor.first_column(sink.part, patch), patch.row, group)
-            _store_box(tensor.bits).copy(args[f"{sink.tensor}.map"], corner, panel, hint=self.driver.hint)
+            _store_box(tensor.bits).copy(args[f"{sink.tensor}.map"], corner, panel)
 
     def _store_total(self, sink: Sink, patch: Patch, rows: list[Scalar]) -> None:
         tensor = self.tensors[sink.tensor]

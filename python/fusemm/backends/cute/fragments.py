@@ -174,5 +174,8 @@ def _trade(held: Fragment, swap_before: Scalar, swap_after: Scalar, second_sourc
         a, b = held[row, 2 * pair], held[row, 2 * pair + 1]
         first = isa.shuffle(select(swap_before, b, a), source)
         second = isa.shuffle(select(swap_before, a, b), source ^ second_source)
-        result[row, 2 * pair], result[row, 2 * pair + 1] = select(swap_after, second, first), select(swap_after, first, second)
+        result[row, 2 * pair], result[row, 2 * pair + 1] = (
+            select(swap_after, second, first),
+            select(swap_after, first, second),
+        )
     return result

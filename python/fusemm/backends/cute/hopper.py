@@ -52,7 +52,10 @@ class HopperGemm:
 
         planes = [("low", "address"), ("address", "low")] * plan.split + [("address", "address")]
         return [
-            (loader("a", plan.a, config.tile_m, False, a), loader("b", plan.b, config.tile_n, plan.pairing == "halves", b))
+            (
+                loader("a", plan.a, config.tile_m, False, a),
+                loader("b", plan.b, config.tile_n, plan.pairing == "halves", b),
+            )
             for a, b in planes
         ]
 
@@ -83,7 +86,11 @@ class HopperGemm:
             for value in args.values():
                 if isinstance(value, tuple):
                     tma.prefetch(value)
-        ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" if self.config.cluster > 1 else "bar.sync 0;")
+        ptx(
+            "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
+            if self.config.cluster > 1
+            else "bar.sync 0;"
+        )
         isa.await_earlier_kernels()
         producer_registers, consumer_registers = (56, 224) if plan.gathers else (40, 232)
         for producing in branches(warp < 4):
@@ -103,11 +110,21 @@ class HopperGemm:
     def _stage_count(self, tile: Tile) -> Scalar:
         return self._pass_stages(tile) * len(self.passes)
 
-    def _load_pass(self, args: Mapping[str, Any], stages: Stages, loaders: tuple[Loader, Loader], work: Assignment,
-                   rank: Scalar, warp: Scalar) -> None:
+    def _load_pass(
+        self,
+        args: Mapping[str, Any],
+        stages: Stages,
+        loaders: tuple[Loader, Loader],
+        work: Assignment,
+        rank: Scalar,
+        warp: Scalar,
+    ) -> None:
         plan, config, (tile, shares_rows) = self.plan, self.config, work
         first_b = tile.column * 2 if plan.pairing == "runs" else tile.column
-        starts = [loaders[0].begin(args, tile, tile.row, shares_rows, rank), loaders[1].begin(args, tile, first_b, ~shares_rows, rank)]
+        starts = [
+            loaders[0].begin(args, tile, tile.row, shares_rows, rank),
+            loaders[1].begin(args, tile, first_b, ~shares_rows, rank),
+        ]
         sides = list(zip(loaders, starts, (0, config.tile_m * LINE_BYTES), strict=True))
         for step in loop(0, self._pass_stages(tile)):
             stage, depth = shared_base() + stages.index.get() * config.stage_bytes, step * plan.tile_depth
@@ -141,14 +158,16 @@ class HopperGemm:
     def _consume(self, args: Mapping[str, Any], records: Records, stages: Stages, warp: Scalar) -> None:
         plan, config, warpgroup = self.plan, self.config, warp >> 2
         # Sharing a tile, the warpgroups take alternate atoms, so that a short tile still occupies both.
-        atom_rows = [
-            ATOM * (atom if config.pingpong else 2 * atom + warpgroup) for atom in range(config.atoms)
-        ]
+        atom_rows = [ATOM * (atom if config.pingpong else 2 * atom + warpgroup) for atom in range(config.atoms)]
         driver = EpilogueDriver(
-            plan.epilogue, plan.staging, args, shared_base() + self.epilogue_offset, warp, CONSUMER_WARPS,
+            plan.epilogue,
+            plan.staging,
+            args,
+            shared_base() + self.epilogue_offset,
+            warp,
+            CONSUMER_WARPS,
             plan.tile_columns,
         )
-        driver.hint = config.hint
         if config.pingpong:
             with when(warpgroup == 1):
                 isa.arrive_threads(_TURN_BARRIER, _CONSUMER_THREADS)
@@ -163,8 +182,9 @@ class HopperGemm:
             records.advance()
         driver.close()
 
-    def _multiply(self, tile: Tile, stages: Stages, atom_rows: list[Scalar], warpgroup: Scalar
-                  ) -> Callable[[int, int, int], Fragment]:
+    def _multiply(
+        self, tile: Tile, stages: Stages, atom_rows: list[Scalar], warpgroup: Scalar
+    ) -> Callable[[int, int, int], Fragment]:
         """Runs a tile's MMAs, and returns how to fetch (atom, run, side) of the accumulator."""
         plan, config = self.plan, self.config
         accumulators = [[Var(0.0) for _ in range(config.tile_n // 2)] for _ in atom_rows]
@@ -188,8 +208,9 @@ class HopperGemm:
 
         return fetch
 
-    def _mainloop(self, tile: Tile, stages: Stages, accumulators: list[list[Var]], atom_rows: list[Scalar],
-                  warpgroup: Scalar) -> None:
+    def _mainloop(
+        self, tile: Tile, stages: Stages, accumulators: list[list[Var]], atom_rows: list[Scalar], warpgroup: Scalar
+    ) -> None:
         plan, config = self.plan, self.config
         overlapped = bool(accumulators) and not plan.promotes
         a_starts = [wgmma.descriptor(shared_base() + row * LINE_BYTES, plan.a) for row in atom_rows]

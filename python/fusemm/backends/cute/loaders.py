@@ -46,7 +46,7 @@ class Loader(ABC):
 
     @abstractmethod
     def begin(self, args: Mapping[str, Any], tile: Tile, first: Scalar, shared: Scalar, rank: Scalar) -> Issue:
-        """For the tile whose first row in this operand is `first`. If `shared`, the cluster's other block needs it too."""
+        """For the tile whose first row in this operand is `first`. If `shared`, the other block needs it too."""
 
     def _pieces(self, first: Scalar, args: Mapping[str, Any]) -> list[tuple[int, Scalar]]:
         """The tile's contiguous pieces: where each goes in the stage, and its first row in the operand."""
@@ -83,7 +83,10 @@ class TmaLoader(Loader):
             extents, strides = [*extents, _FAR, _FAR], [stride, 128 // self.bits, 2**37 // self.bits]
         else:
             extents, strides = [*extents, args[f"{self.name}.groups"]], [stride, args[f"{self.name}.between"]]
-        return {f"{self.name}.{self.plane}.{key}": box.map(self._base(args), extents, strides) for key, box in self._boxes().items()}
+        return {
+            f"{self.name}.{self.plane}.{key}": box.map(self._base(args), extents, strides)
+            for key, box in self._boxes().items()
+        }
 
     def begin(self, args: Mapping[str, Any], tile: Tile, first: Scalar, shared: Scalar, rank: Scalar) -> Issue:
         depth_start, outer = Int32(0), []
@@ -103,7 +106,12 @@ class TmaLoader(Loader):
                 for offset, row in self._pieces(first, args):
                     k = depth_start + depth
                     corner = (k, row + line) if self.source.depth_major else (row, k + line)
-                    box.copy(args[f"{self.name}.{self.plane}.{key}"], (*corner, *outer), stage + offset + line * LINE_BYTES, barrier)
+                    box.copy(
+                        args[f"{self.name}.{self.plane}.{key}"],
+                        (*corner, *outer),
+                        stage + offset + line * LINE_BYTES,
+                        barrier,
+                    )
 
         return issue
 
@@ -121,7 +129,9 @@ class GatherLoader(Loader):
             return isa.load(args[f"{self.name}.gather"] + Int64(position) * 4, live=position < end)
 
         def address(index: Scalar, along: Scalar) -> Scalar:
-            return args[f"{self.name}.{self.plane}"] + Int64(along * (self.bits // 8)) + Int64(index) * Int64(line_bytes)
+            return (
+                args[f"{self.name}.{self.plane}"] + Int64(along * (self.bits // 8)) + Int64(index) * Int64(line_bytes)
+            )
 
         if self.source.depth_major:
             rows = [lookup(first + line + row, tile.row_end) for row in range(0, self.extent, per_pass)]
@@ -129,7 +139,9 @@ class GatherLoader(Loader):
             def issue_rows(stage: Scalar, depth: Scalar, barrier: Scalar) -> None:
                 for number, index in enumerate(rows):
                     live = (depth + element < tile.depth_end) & (first + line + number * per_pass < tile.row_end)
-                    isa.copy_async(stage + target + number * per_pass * LINE_BYTES, address(index, depth + element), live)
+                    isa.copy_async(
+                        stage + target + number * per_pass * LINE_BYTES, address(index, depth + element), live
+                    )
 
             return issue_rows
 

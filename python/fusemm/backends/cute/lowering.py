@@ -60,8 +60,9 @@ class Lowering:
         self.scratch[name] = max(byte_size(dtype, count), 16)
         return name
 
-    def _flat(self, kernel: Kernel, threads: int, buffers: Mapping[str, str | None], writes: set[str], **sizes: int
-              ) -> None:
+    def _flat(
+        self, kernel: Kernel, threads: int, buffers: Mapping[str, str | None], writes: set[str], **sizes: int
+    ) -> None:
         if threads:
             given = {name: buffer for name, buffer in buffers.items() if buffer}
             self.launches.append(Launch(kernel, given, writes, sizes | {"blocks": ceil_div(threads, THREADS)}))
@@ -69,8 +70,15 @@ class Lowering:
     def _fill(self, step: Fill) -> None:
         threads = min(ceil_div(step.count * step.unit_bytes, 16), 4 * self.target.sm_count * THREADS)
         self._flat(
-            FillWords(step.ends is not None), threads, {"target": step.buffer, "ends": step.ends}, {step.buffer},
-            count=step.count, unit_bytes=step.unit_bytes, word=step.word, groups=step.groups, has_start=0,
+            FillWords(step.ends is not None),
+            threads,
+            {"target": step.buffer, "ends": step.ends},
+            {step.buffer},
+            count=step.count,
+            unit_bytes=step.unit_bytes,
+            word=step.word,
+            groups=step.groups,
+            has_start=0,
         )
 
     def _route(self, step: Route) -> None:
@@ -127,8 +135,15 @@ class Lowering:
         for name, sink in sums.items():
             self._add_partials(sink, problem, views[name], step.views[name])
 
-    def _gemm_plan(self, step: Tiles, a: Operand, b: Operand, epilogue: EpiloguePlan, buffers: dict[str, str],
-                   sizes: dict[str, int]) -> tuple[GemmPlan, Problem]:
+    def _gemm_plan(
+        self,
+        step: Tiles,
+        a: Operand,
+        b: Operand,
+        epilogue: EpiloguePlan,
+        buffers: dict[str, str],
+        sizes: dict[str, int],
+    ) -> tuple[GemmPlan, Problem]:
         problem = step.problem
         if not problem.depth:  # TMA has no empty tensors, so multiply a few zeros.
             zeros = View(self._new_scratch(BF16, 8), BF16, (1, 8, 1), (8, 1, 0))
@@ -157,9 +172,10 @@ class Lowering:
 
         return config.choose(plan_with, problem, self.target.sm_count), problem
 
-    def _loadable(self, operand: Operand, problem: Problem, rows_are_cut: bool, dtype: str, split: bool
-                  ) -> tuple[list[View], int]:
-        """The operand's planes as the mainloop can read them, after a pre-pass if need be, and their contiguous axis."""
+    def _loadable(
+        self, operand: Operand, problem: Problem, rows_are_cut: bool, dtype: str, split: bool
+    ) -> tuple[list[View], int]:
+        """The operand's planes as the mainloop can read them, copied if need be, and their contiguous axis."""
         view = operand.values
         axes = [COLUMNS] if rows_are_cut or dtype not in HALF else [COLUMNS, ROWS]
         axes = [ROWS] if problem.kind == "ragged_depth" else axes
@@ -180,7 +196,9 @@ class Lowering:
         space = Problem("dense", rows, columns, groups)
         if problem.kind == "ragged_depth" and not operand.gather:  # Its layouts may depend on the groups.
             space = problem._replace(kind="ragged_rows", rows=rows, columns=columns, depth=0)
-        self._tiles(Tiles(space, Formula.record(("store", name, Part(), *x.parts) for name, x in results.items()), views))
+        self._tiles(
+            Tiles(space, Formula.record(("store", name, Part(), x.parts[0]) for name, x in results.items()), views)
+        )
         planes = [replace(views[name], shape=(rows, columns, groups)) for name in results]
         return [plane.transposed() if axis == ROWS else plane for plane in planes], axis
 
@@ -199,11 +217,26 @@ class Lowering:
         sizes = {"rows": problem.rows, "groups": problem.groups, "between": total.strides[2]}
         sizes["has_start"] = int(problem.has_start)
         if sink.kind == "row_sum":
-            self._flat(SumRows(total.dtype, ragged), problem.rows * partials.shape[2], buffers, {total.buffer},
-                       slots=partials.shape[1], down=total.strides[0], **sizes)
+            self._flat(
+                SumRows(total.dtype, ragged),
+                problem.rows * partials.shape[2],
+                buffers,
+                {total.buffer},
+                slots=partials.shape[1],
+                down=total.strides[0],
+                **sizes,
+            )
         else:
-            self._flat(SumColumns(total.dtype, ragged), total.shape[1] * problem.groups, buffers, {total.buffer},
-                       width=total.shape[1], across=total.strides[1], partials_between=partials.strides[2], **sizes)
+            self._flat(
+                SumColumns(total.dtype, ragged),
+                total.shape[1] * problem.groups,
+                buffers,
+                {total.buffer},
+                width=total.shape[1],
+                across=total.strides[1],
+                partials_between=partials.strides[2],
+                **sizes,
+            )
 
 
 _PARTIALS = Access(F32, STRIDED, by_row=True, by_column=True, staged=False)

@@ -85,8 +85,14 @@ class EpiloguePlan:
     @property
     def moved_bytes(self) -> float:
         """Per row and column of the problem."""
-        uses = [name for name, _ in self.formula.details("load")] + [s.tensor for s in self.formula.sinks if s.kind == "store"]
-        return sum(BITS[self.access[name].dtype] / 8 for name in uses if self.access[name].by_row and self.access[name].by_column)
+        uses = [name for name, _ in self.formula.details("load")] + [
+            s.tensor for s in self.formula.sinks if s.kind == "store"
+        ]
+        return sum(
+            BITS[self.access[name].dtype] / 8
+            for name in uses
+            if self.access[name].by_row and self.access[name].by_column
+        )
 
     @property
     def exchanges(self) -> bool:
@@ -128,8 +134,6 @@ class Config:
     pingpong: bool  # Each warpgroup takes every other tile; otherwise the two share each tile.
     cluster: int = 2
     walk: int = ROWS  # The axis along which a cluster's two tiles usually lie.
-    hint: bool = False
-    band: int = 2048
 
     @property
     def atoms(self) -> int:

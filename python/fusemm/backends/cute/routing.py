@@ -111,9 +111,13 @@ class CombineRows(Flat):
             totals, listed = [Var(0.0) for _ in range(self.elements)], args["places"] + row * args["count"] * 4
             for first in loop(0, count, _IN_FLIGHT):
                 slots = [first + step for step in range(_IN_FLIGHT)]
-                places = [select(slot < count, isa.load(listed + Int64(slot) * 4, live=slot < count), -1) for slot in slots]
+                places = [
+                    select(slot < count, isa.load(listed + Int64(slot) * 4, live=slot < count), -1) for slot in slots
+                ]
                 addresses = [args["source"] + (Int64(place) * pieces + piece) * piece_bytes for place in places]
-                for words in [self._read(address, place >= 0) for address, place in zip(addresses, places, strict=True)]:
+                for words in [
+                    self._read(address, place >= 0) for address, place in zip(addresses, places, strict=True)
+                ]:
                     for total, value in zip(totals, self._decode(words), strict=True):
                         total.set(total.get() + value)
             self._write(args["target"], [total.get() for total in totals])
@@ -126,4 +130,6 @@ class CombineRows(Flat):
         elif bits == 32:
             isa.store_vector(address, [*map(as_bits, values)])
         else:
-            isa.store_vector(address, [convert.encode_pair(values[i], values[i + 1], self.target_dtype) for i in range(0, 8, 2)])
+            isa.store_vector(
+                address, [convert.encode_pair(values[i], values[i + 1], self.target_dtype) for i in range(0, 8, 2)]
+            )

@@ -117,5 +117,7 @@ class Scheduler:
         down, across = (along, line) if self.walk == ROWS else (line, along)
         row = group.group_start + down * self.tile_rows
         # An odd tile out gets a partner without rows, which only helps to load.
-        tile = group._replace(row=row, column=across * self.tile_columns, row_end=select(line < lines, group.row_end, 0))
+        tile = group._replace(
+            row=row, column=across * self.tile_columns, row_end=select(line < lines, group.row_end, 0)
+        )
         return Assignment(tile, turns if self.walk == ROWS else ~turns)

@@ -12,6 +12,7 @@ from .dsl import AddressSpace, Scalar
 TensorMap = tuple[Any, Any]  # The copy atom, and the tensor of its coordinates.
 
 _ELEMENTS = {8: cutlass.Uint8, 16: cutlass.Uint16, 32: cutlass.Uint32}
+_EVICT_FIRST = 0x12F0000000000000  # Results should not push operands out of L2: worth about 1% on an H200.
 _OPS = {
     "load": cpasync.CopyBulkTensorTileG2SOp,
     "multicast": cpasync.CopyBulkTensorTileG2SMulticastOp,
@@ -38,7 +39,7 @@ class Box:
         atom, coordinates = cpasync.make_tiled_tma_atom(_OPS[self.op](), mX, shared_layout, self.shape)
         return atom, coordinates
 
-    def copy(self, tensor_map: TensorMap, corner: Sequence[Scalar], shared: Scalar, barrier: Scalar = None, hint=False) -> None:
+    def copy(self, tensor_map: TensorMap, corner: Sequence[Scalar], shared: Scalar, barrier: Scalar = None) -> None:
         """A whole warp calls this for a load, and one thread for a store."""
         atom, mX = tensor_map
         pointer = cute.make_ptr(self.element, shared, AddressSpace.smem, assumed_align=128)
@@ -49,7 +50,7 @@ class Box:
             atom, 0, cute.make_layout(1), cute.group_modes(sX, 0, 2), cute.group_modes(gX, 0, 2)
         )
         if self.op == "store":
-            cute.copy(atom, tXsX, tXgX, **({"cache_policy": Int64(0x12F0000000000000)} if hint else {}))
+            cute.copy(atom, tXsX, tXgX, cache_policy=Int64(_EVICT_FIRST))
             return
         both_blocks = {"mcast_mask": Int16(0b11)} if self.op == "multicast" else {}
         done = cute.make_ptr(Int64, barrier, AddressSpace.smem, assumed_align=8)

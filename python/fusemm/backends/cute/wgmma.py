@@ -20,8 +20,15 @@ def descriptor(address: Scalar, source: Source) -> Scalar:
     return ((address & 0x3FFFF) >> 4) + ((1 if source.depth_major else PANEL_BYTES >> 4) << 16)
 
 
-def multiply(accumulators: Sequence[Sequence[Var]], a: Source, b: Source, a_starts: Sequence[Scalar], b_start: Scalar,
-             *, overwrite: bool = False) -> None:
+def multiply(
+    accumulators: Sequence[Sequence[Var]],
+    a: Source,
+    b: Source,
+    a_starts: Sequence[Scalar],
+    b_start: Scalar,
+    *,
+    overwrite: bool = False,
+) -> None:
     """Issues one stage's MMAs, an accumulator per A descriptor, as one group."""
     name, depth = _TYPES[a.dtype]
     transposes = f", {int(not a.depth_major)}, {int(not b.depth_major)}" if a.dtype in HALF else ""

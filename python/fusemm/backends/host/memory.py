@@ -30,12 +30,17 @@ class Memory:
         return _array(self._addresses[buffer], np.dtype(dtype), count)
 
     def address(self, view: View, group: int) -> int:
-        return int(self.flat(view.buffer, "uint64", group + 1)[group]) if view.indirect else self._addresses[view.buffer]
+        return (
+            int(self.flat(view.buffer, "uint64", group + 1)[group]) if view.indirect else self._addresses[view.buffer]
+        )
 
     def _locate(self, view: View, rows: Rows, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The view's memory, and the offset in it of each element."""
         at = Position(
-            np.arange(rows.start, rows.stop)[:, None], columns[None, :], rows.group, rows.group_start,
+            np.arange(rows.start, rows.stop)[:, None],
+            columns[None, :],
+            rows.group,
+            rows.group_start,
             rows.group_end - rows.group_start,
         )
         offsets = view.layout.offset(at, view.strides)
@@ -60,7 +65,11 @@ class Memory:
         if (codes := self._strided(view, rows, int(columns[-1]) + 1)) is not None:
             return codes if codes.shape[1] == len(columns) else codes[:, columns]
         memory, offsets = self._locate(view, rows, columns)
-        return (memory[offsets >> 1] >> (offsets & 1) * 4 & 15).astype("uint8") if BITS[view.dtype] == 4 else memory[offsets]
+        return (
+            (memory[offsets >> 1] >> (offsets & 1) * 4 & 15).astype("uint8")
+            if BITS[view.dtype] == 4
+            else memory[offsets]
+        )
 
     def read(self, view: View, rows: Rows, columns: np.ndarray) -> np.ndarray:
         return codec.decode(self.codes(view, rows, columns), view.dtype)
@@ -86,4 +95,4 @@ class Memory:
 def _array(address: int, dtype: np.dtype, count: int) -> np.ndarray:
     if count <= 0:
         return np.empty(0, dtype)
-    return np.frombuffer((ctypes.c_byte * (count * dtype.itemsize)).from_address(address), dtype)
+    return np.frombuffer(memoryview((ctypes.c_byte * (count * dtype.itemsize)).from_address(address)), dtype)

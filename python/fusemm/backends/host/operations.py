@@ -18,8 +18,9 @@ class Operations:
     less, less_equal, both = np.less, np.less_equal, np.logical_and
     where = staticmethod(np.where)
 
-    def __init__(self, step: Tiles, memory: Memory, scalars: Mapping[str, float], rows: Rows,
-                 product: np.ndarray | None) -> None:
+    def __init__(
+        self, step: Tiles, memory: Memory, scalars: Mapping[str, float], rows: Rows, product: np.ndarray | None
+    ) -> None:
         self.step, self.memory, self.scalars, self.rows, self.product = step, memory, scalars, rows, product
         self.height = rows.stop - rows.start
         self.shape = (round_up(self.height, RUN), round_up(step.reach, RUN))
@@ -56,7 +57,10 @@ class Operations:
         by_row, by_column = view.strides[0] != 0, view.strides[1] != 0
         rows = self.rows if by_row else self.rows._replace(stop=self.rows.start + 1)
         values = self.memory.read(view, rows, self.columns(detail[1], view.shape[1]) if by_column else np.arange(1))
-        padding = [(0, (n - had) * varies) for n, had, varies in zip(self.shape, values.shape, (by_row, by_column), strict=True)]
+        padding = [
+            (0, (n - had) * varies)
+            for n, had, varies in zip(self.shape, values.shape, (by_row, by_column), strict=True)
+        ]
         return np.pad(values, padding)
 
     def live(self, part: Part) -> np.ndarray:
