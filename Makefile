@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The build of torch that the tests install. Set TORCH=torch for the newest.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint bench
+
+# Without a GPU the demo needs no framework. With one, it needs a framework to hold the arrays.
+demo: .venv/.package
+	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pip install --quiet --group torch; fi
+	$(BIN)/python samples/demo.py
+
+test: lint
+	$(BIN)/pytest -n auto --maxprocesses 16 --dist worksteal -q
+
+lint: .venv/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.development
+	$(BIN)/pip install --quiet quack-kernels==0.6.5 "jax[cuda13]"
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.package: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.development: .venv/.package
+	$(BIN)/pip install --quiet "$(TORCH)" --group dev
+	@touch $@
