@@ -3,12 +3,13 @@
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from ..formats.dtypes import FP4, I64, U8, byte_size, dtype_name
 from ..formats.layouts import ATOM_BYTES, COLUMNS, ROWS, Atoms, atom_counts, round_up
 from ..tensor_adapter.protocol import ArrayInfo, row_major_strides
-from .program import Buffer, Fill, Program, Triple, View
+from .program import Buffer, Fill, Hints, Program, Triple, View
 
 GROUPS = 2
 Sizes = tuple[int | None, int | None, int | None]
@@ -43,7 +44,7 @@ class Call:
     ) -> None:
         self._arguments, self._label = dict(arguments), label
         self.framework, self.allocating, self.functional = framework, allocating, functional
-        self.program = Program()
+        self.program, self.hints = Program(), Hints()
         self.rank = 3  # Of the first matrix, which sets the spelling of the others.
         self.groups_first = functional
 
@@ -252,7 +253,7 @@ class Call:
                 f"or contiguous {stored}; got strides {info.strides}",
             )
         self.use(name)
-        return scale_view(name, read_as, shape, block)
+        return replace(scale_view(name, read_as, shape, block), aligned=info.aligned)
 
 
 def scale_view(buffer: str, dtype: str, shape: Triple, block: int, indirect: bool = False) -> View:

@@ -155,9 +155,8 @@ class Epilogue:
         views = {name: view for view, name in self._views.items()}
         pairing = self._parts(self._wide_product)[0].pairing
         formula = Formula.record(self._results)
-        self.call.program.steps.append(
-            Tiles(self.problem, formula, views, self._scalars, self.a, self.b, pairing, tf32)
-        )
+        step = Tiles(self.problem, formula, views, self._scalars, self.a, self.b, pairing, tf32, self.call.hints)
+        self.call.program.steps.append(step)
 
 
 def zero(call: Call, view: View) -> None:

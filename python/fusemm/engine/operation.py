@@ -4,7 +4,8 @@ import math
 import numbers
 import os
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -18,7 +19,7 @@ MAX_PROGRAMS = 1024  # Per operation. They hold sizes, not code, and one takes u
 _MARGIN = "CUDNNFE_CLUSTER_OVERLAP_MARGIN"
 
 # `os.environ.get` of a missing name costs 2 us, a tenth of a warm call.
-_environment, _MARGIN_KEY = getattr(os.environ, "_data", {}), os.fsencode(_MARGIN)
+_setting = getattr(os.environ, "_data", {}).get
 
 
 def _is_float(value: Any) -> bool:
@@ -47,6 +48,19 @@ def _form_cell(names: tuple[str, ...], types: tuple[type, ...]) -> list[_Form]:
 
 
 protocol.listeners.append(_form_cell.cache_clear)
+
+
+_recordings: list[list[Program]] = []
+
+
+@contextmanager
+def recording() -> Iterator[list[Program]]:
+    """Collects the program of every call made meanwhile, by any thread."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
 
 
 def idle_clusters() -> int:
@@ -122,7 +136,14 @@ class Operation:
             cell.append(_Form(values))
         form = cell[0]
         signs = [sign(values[index]) for sign, index in form.signers]
-        key = (form, allocating, _environment.get(_MARGIN_KEY), form.plain(values), *signs)
+        key = (
+            form,
+            allocating,
+            _setting(b"CUDNNFE_CLUSTER_OVERLAP_MARGIN"),
+            _setting(b"FUSEMM_MAINLOOP"),
+            form.plain(values),
+            *signs,
+        )
         try:
             runner = self._runners.get(key)
         except TypeError:  # Some argument is unhashable; the definition will say which.
@@ -133,6 +154,8 @@ class Operation:
                 if len(self._runners) >= MAX_PROGRAMS:
                     del self._runners[next(iter(self._runners))]
                 self._runners[key] = runner
+        if _recordings:
+            _recordings[-1].append(runner.program)
         if runner.program.positive_scalars:
             check_positive(runner.program, arguments)
         return runner

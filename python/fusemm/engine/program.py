@@ -64,6 +64,13 @@ class Problem(NamedTuple):
     has_start: bool = False  # `ends` has one more entry in front: where the first group starts.
 
 
+class Hints(NamedTuple):
+    """`mma_tiler_mn` and `cluster_shape_mn`, which only Blackwell's mainloop follows."""
+
+    tile: tuple[int, int] = (128, 256)
+    cluster: tuple[int, int] = (1, 1)
+
+
 @dataclass(frozen=True)
 class Tiles:
     """Evaluates a formula at every element, after the product `a @ b.T` if there is one."""
@@ -76,6 +83,7 @@ class Tiles:
     b: Operand | None = None
     pairing: Pairing = "single"  # How the rows of `b` pair up.
     tf32: bool = False  # A GPU may keep only 10 bits of float32 operands, rather than 16.
+    hints: Hints = field(default_factory=Hints)
 
     @property
     def reach(self) -> int:

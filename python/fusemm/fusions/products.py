@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..engine.call import Call, scale_view
 from ..engine.epilogue import Epilogue
-from ..engine.program import Operand, Problem, View
+from ..engine.program import Hints, Operand, Problem, View
 from ..formats.dtypes import E4M3, E5M3, E8M0, F16, F32, FP4, FP8, I8, I32, U8
 from ..formats.layouts import atom_counts
 
@@ -25,13 +25,14 @@ class Scaling(NamedTuple):
 
 
 def check_hints(call: Call, accumulators: Sequence[str] = (F32,)) -> None:
-    """Blackwell's tuning arguments are checked for sense, and change nothing here."""
+    """Blackwell's tuning arguments are checked for sense on every GPU, and never change a result."""
     call.dtype("acc_dtype", accumulators, F32)
     tile, cluster = call.get("mma_tiler_mn", (128, 128)), call.get("cluster_shape_mn", (1, 1))
     if tile not in [(m, n) for m in (64, 128, 256) for n in range(32, 257, 32)]:
         call.fail("mma_tiler_mn", f"must be (64, 128 or 256, a multiple of 32 up to 256), got {tile!r}")
     if cluster not in [(2**m, 2**n) for m in range(5) for n in range(5 - m)]:
         call.fail("cluster_shape_mn", f"must be two powers of two whose product is at most 16, got {cluster!r}")
+    call.hints = Hints(tile, cluster)
     for name in filter(call.has, ("m_aligned", "ab12_stages")):
         call.integer(name)
 

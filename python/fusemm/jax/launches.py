@@ -31,12 +31,12 @@ def _carrier(number: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((0, number >> _LOW_BITS, number & (2**_LOW_BITS - 1)), np.uint8)
 
 
-def _build(signature: Any, places: tuple[int, ...], inputs: int, outputs: int, arch: str) -> bytes:
+def _build(signature: Any, places: tuple[int, ...], inputs: int, outputs: int, aliases: Any, arch: str) -> bytes:
     kernel, addresses, sizes, scalars = signature
 
     def arguments(buffers: Any) -> dict[str, Any]:
         args = {name: Int64(buffers[place].iterator.toint()) for name, place in zip(addresses, places, strict=True)}
-        for name, carrier in zip(sizes + scalars, buffers[inputs + outputs :], strict=True):
+        for name, carrier in zip(sizes + scalars, buffers[inputs + outputs - len(aliases) :], strict=True):
             number = (Int64(carrier.shape[1]) << _LOW_BITS) | Int64(carrier.shape[2])
             args[name] = as_float(Int32(number)) if name in scalars else number
         return args
@@ -51,6 +51,7 @@ def _build(signature: Any, places: tuple[int, ...], inputs: int, outputs: int, a
         output_shape_dtype=[byte] * outputs + [_carrier(0)] * (results - outputs),
         input_spec=[TensorSpec(ptr_assumed_align=1)] * inputs,
         output_spec=[TensorSpec(ptr_assumed_align=1)] * results,
+        input_output_aliases=dict(aliases),
         compile_options=f"--gpu-arch {arch}",
     )
     found = []
@@ -91,9 +92,9 @@ def run(
     """Replaces the entries of `values` that the launch writes. `shapes` describes those that have no value yet."""
     used = list(dict.fromkeys(launch.buffers.values()))
     inputs, outputs = [name for name in used if name in values], [name for name in used if name in launch.writes]
-    place = {name: index for index, name in enumerate(inputs + outputs)}
-    places = tuple(place[name] for name in launch.buffers.values())
-    target, settings = _custom_call(launch.signature, places, len(inputs), len(outputs), arch)
+    aliases = tuple((inputs.index(name), index) for index, name in enumerate(outputs) if name in inputs)
+    places = tuple(map([*dict.fromkeys(inputs + outputs)].index, launch.buffers.values()))
+    target, settings = _custom_call(launch.signature, places, len(inputs), len(outputs), aliases, arch)
     floats = [scalars[name] if value is None else value for name, value in launch.scalars.items()]
     numbers = [*launch.sizes.values(), *(int(np.float32(value).view(np.uint32)) for value in floats)]
     results = [
@@ -104,7 +105,7 @@ def run(
         target,
         results + [_carrier(number) for number in numbers],
         has_side_effect=has_side_effect,
-        input_output_aliases={inputs.index(name): index for index, name in enumerate(outputs) if name in inputs},
+        input_output_aliases=dict(aliases),
         vmap_method="sequential",
     )(*(values[name] for name in inputs), **settings)
     values.update(zip(outputs, written, strict=False))

@@ -25,7 +25,7 @@ def directory() -> Path:
 
 
 @cache
-def _toolchain() -> bytes:
+def toolchain() -> bytes:
     """Everything besides an entry's description that shapes its code."""
     package = Path(__file__).parent.parent
     switches = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
@@ -60,7 +60,7 @@ def _exclusive(path: Path) -> Iterator[None]:
 
 def fetch(description: str, build: Callable[[], bytes]) -> bytes:
     """The bytes stored for `description`, built by only one of those who ask at once."""
-    path = directory() / hashlib.sha256(_toolchain() + description.encode()).hexdigest()
+    path = directory() / hashlib.sha256(toolchain() + description.encode()).hexdigest()
     if (payload := _read(path)) is not None:
         return payload
     with _exclusive(path):

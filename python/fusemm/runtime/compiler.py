@@ -11,9 +11,10 @@ import cutlass
 from cutlass import cute
 
 from ..backends.cute import kernel as kernels
-from ..backends.cute.lowering import Launch, Lowering, Target
+from ..backends.cute.lowering import Launch, Lowering
+from ..backends.cute.targets import Target
 from ..engine.program import Program
-from . import cache, device
+from . import cache, device, verdicts
 
 TRACING = threading.RLock()  # The DSL keeps its tracing state in globals.
 _SYMBOL = "launch"
@@ -25,7 +26,11 @@ _loading = threading.Lock()
 
 def lower_for_device(program: Program, index: int, idle_clusters: int) -> Lowering:
     facts = device.facts(index)
-    return Lowering(program.steps, Target(facts.arch, max(facts.sm_count - program.idle_sms, 2)), idle_clusters)
+    return Lowering(
+        program.steps,
+        Target(facts.arch, max(facts.sm_count - program.idle_sms, 2), verdicts.mainloop(facts)),
+        idle_clusters,
+    )
 
 
 def build_object(launch: Launch, arch: str, options: str = "") -> bytes:

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
-ARCHITECTURES = {(9, 0): "sm_90a"}
+from ..backends.cute import targets
+
+ARCHITECTURES = {entry.capability: name for name, entry in targets.ARCHITECTURES.items()}
 
 
 class Facts(NamedTuple):
@@ -18,15 +20,12 @@ class Facts(NamedTuple):
     @property
     def arch(self) -> str:
         if self.capability not in ARCHITECTURES:
-            major, minor = self.capability
-            raise RuntimeError(
-                f"{self.name} has compute capability {major}.{minor}; fusemm's kernels need 9.0 (H100, H200). "
-                "Arrays on the CPU run anywhere."
-            )
+            found, *known = (".".join(map(str, capability)) for capability in (self.capability, *ARCHITECTURES))
+            raise RuntimeError(f"{self.name} has compute capability {found}; fusemm supports {', '.join(known)}")
         return ARCHITECTURES[self.capability]
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
     if result[0] != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"CUDA driver error {result[0].name}")
     return result[-1]
@@ -35,8 +34,8 @@ def _checked(result: tuple[Any, ...]) -> Any:
 @cache
 def count() -> int:
     try:
-        _checked(driver.cuInit(0))
-        return _checked(driver.cuDeviceGetCount())
+        checked(driver.cuInit(0))
+        return checked(driver.cuDeviceGetCount())
     except (RuntimeError, OSError):  # No driver library, or no device.
         return 0
 
@@ -51,23 +50,23 @@ def index() -> int:
 def facts(number: int) -> Facts:
     if number >= count():
         raise RuntimeError(f"CUDA is not available on device cuda:{number}: found {count()} GPUs")
-    device = _checked(driver.cuDeviceGet(number))
+    device = checked(driver.cuDeviceGet(number))
     major, minor, sm_count = (
-        _checked(driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+        checked(driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
         for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
     )
-    name = _checked(driver.cuDeviceGetName(128, device)).split(b"\0")[0].decode()
+    name = checked(driver.cuDeviceGetName(128, device)).split(b"\0")[0].decode()
     return Facts(name, (major, minor), sm_count)
 
 
 @cache
 def _primary_context(number: int) -> Any:
-    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(number))))
+    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(number))))
 
 
 @contextmanager
 def current(number: int) -> Iterator[None]:
-    _checked(driver.cuCtxPushCurrent(_primary_context(number)))
+    checked(driver.cuCtxPushCurrent(_primary_context(number)))
     try:
         yield
     finally:

@@ -3,7 +3,7 @@
 from cutlass import Int32
 
 from . import instructions as isa
-from .dsl import Scalar, Var, ptx, quotient, select, when
+from .dsl import Scalar, Var, loop, ptx, quotient, select, when
 from .plan import CONTROL_BYTES, MAX_STAGES
 from .scheduler import Tile
 
@@ -72,17 +72,27 @@ class Stages:
         self._address, self.count, self._cluster = address, count, cluster
         self.index, self._parity = Var(0), Var(0)
 
-    def initialize(self, producers: int, consumer_warps: int) -> None:
+    def initialize(self, producers: int, consumers: int) -> None:
         with when(isa.lane_index() < self.count):
             _initialize(self._address + isa.lane_index() * 16, producers)
-            _initialize(self._address + isa.lane_index() * 16 + 8, consumer_warps * self._cluster)
+            _initialize(self._address + isa.lane_index() * 16 + 8, consumers * self._cluster)
 
     @property
     def full(self) -> Scalar:
         return self._address + self.index.get() * 16
 
+    @property
+    def empty(self) -> Scalar:
+        return self.full + 8
+
+    def drain(self) -> None:
+        """The other blocks' consumers signal our barriers, so a producer must outlive them."""
+        for _ in loop(0, self.count):
+            self.await_empty()
+            self.advance()
+
     def await_empty(self) -> None:
-        _wait(self.full + 8, self._parity.get() ^ 1)
+        _wait(self.empty, self._parity.get() ^ 1)
 
     def await_full(self) -> None:
         _wait(self.full, self._parity.get())

@@ -1,4 +1,4 @@
-"""Picks a config for a problem: a pure function of its plan, its sizes and the number of SMs.
+"""Picks Hopper's config for a problem: a pure function of its plan, its sizes and the number of SMs.
 
 Each legal config is priced in cycles by a small model, whose constants were fitted with `benchmarks/sweep.py`.
 """
@@ -6,7 +6,7 @@ Each legal config is priced in cycles by a small model, whose constants were fit
 from collections.abc import Callable
 
 from ...engine.program import Problem
-from ...formats.layouts import COLUMNS, ROWS, ceil_div
+from ...formats.layouts import COLUMNS, ceil_div
 from .plan import ATOM, LINE_BYTES, Config, GemmPlan
 
 # Each config, with the time of its MMAs relative to the best. Small tiles spend more power on moving operands.
@@ -64,9 +64,9 @@ def choose(plan_with: Callable[[Config], GemmPlan], problem: Problem, sm_count: 
     return min(legal, key=lambda plan: _cycles(plan, problem, sm_count))
 
 
-def band_size(plan: GemmPlan, problem: Problem) -> int:
+def band_size(tile_length: int) -> int:
     """Tiles that a band spans along the walk."""
-    return _BAND_ROWS // (plan.config.tile_m if plan.config.walk == ROWS else plan.config.tile_n) & -2
+    return max(_BAND_ROWS // tile_length & -2, 2)
 
 
 def tile_bound(problem: Problem, reach: int, tile_rows: int, tile_columns: int, cluster: int) -> int:

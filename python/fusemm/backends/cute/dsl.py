@@ -1,4 +1,4 @@
-"""The few things that our kernels need from CuTeDSL's builder. Every use of its lower layers is here.
+"""The few things that our kernels need from CuTeDSL's builder. Only this and `compat` use its lower layers.
 
 Kernels are plain Python that runs once, while tracing. `if` and `for` are therefore compile-time, and run-time control
 flow is spelled `with when(...)` and `for i in loop(...)`. A value that changes inside them lives in a `Var`.
@@ -14,9 +14,10 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm, scf
 
+from . import compat
+
 Scalar = Any  # A Python number, or a DSL number known only at run time.
 
-AddressSpace: Any = getattr(cutlass, "AddressSpace", None) or cute.AddressSpace
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
 
 
@@ -44,7 +45,7 @@ def when(condition: Scalar) -> Iterator[None]:
 
 def branches(condition: Scalar) -> Iterator[bool]:
     """A run-time if/else: the loop's body is traced once for True and once for False."""
-    branch = scf.IfOp(Boolean(condition).ir_value(), [], has_else=True)
+    branch = compat.if_else(Boolean(condition).ir_value())
     for taken, block in ((True, branch.then_block), (False, branch.else_block)):
         with ir.InsertionPoint(block):
             yield taken

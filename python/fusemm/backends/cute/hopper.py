@@ -17,12 +17,12 @@ from cutlass import Int32, cute
 from . import instructions as isa
 from . import tma, wgmma
 from .barriers import Records, Stages
-from .dsl import Scalar, Var, branches, greatest, loop, ptx, quotient, repeat_while, shared_base, when
+from .dsl import Scalar, Var, branches, loop, ptx, quotient, repeat_while, shared_base, when
 from .epilogue_driver import EpilogueDriver, store_maps
 from .fragments import Fragment, from_accumulator
-from .kernel import Geometry
-from .loaders import GATHER_THREADS, GatherLoader, Loader, TmaLoader
-from .plan import ATOM, CONSUMER_WARPS, CONTROL_BYTES, LINE_BYTES, STRIP, Config, GemmPlan, Source
+from .kernel import Footprint, Geometry
+from .loaders import GATHER_THREADS, CopyLoader, Loader, TmaLoader, begin_pass, make_passes, pass_stages, tensor_maps
+from .plan import ATOM, CONSUMER_WARPS, CONTROL_BYTES, LINE_BYTES, STRIP, Config, GemmPlan
 from .scheduler import Assignment, Scheduler, Tile
 
 _TURN_BARRIER = 8  # And the next. Lower numbers are the epilogue's.
@@ -43,41 +43,22 @@ class HopperGemm:
 
     @property
     def passes(self) -> list[tuple[Loader, Loader]]:
-        """The loaders of A and B for each pass over the depth. Small products come first, so that they are not lost."""
-        plan, config = self.plan, self.config
-
-        def loader(name: str, source: Source, extent: int, halves: bool, plane: str) -> Loader:
-            kind = GatherLoader if source.gather else TmaLoader
-            return kind(name, source, extent, halves, plan.kind == "ragged_depth", config.cluster, plane)
-
-        planes = [("low", "address"), ("address", "low")] * plan.split + [("address", "address")]
-        return [
-            (
-                loader("a", plan.a, config.tile_m, False, a),
-                loader("b", plan.b, config.tile_n, plan.pairing == "halves", b),
-            )
-            for a, b in planes
-        ]
+        return make_passes(self.plan, lambda x: CopyLoader if x.gather else TmaLoader, (self.config.cluster,) * 2)
 
     @property
-    def epilogue_offset(self) -> int:
-        return self.plan.stages * self.config.stage_bytes
-
-    @property
-    def control_offset(self) -> int:
-        return self.epilogue_offset + self.plan.staging.total_bytes(self.plan.epilogue, CONSUMER_WARPS)
+    def footprint(self) -> Footprint:
+        config, columns = self.config, self.plan.tile_columns
+        return Footprint(config.tile_m, columns, columns, tiles=config.cluster, blocks=config.cluster)
 
     def prepare(self, args: Mapping[str, Any]) -> tuple[Geometry, dict[str, Any]]:
-        maps = store_maps(self.plan.epilogue, args)
-        for loader in dict.fromkeys(loader for pair in self.passes for loader in pair):
-            maps |= loader.tensor_maps(args)
-        threads = GATHER_THREADS + _CONSUMER_THREADS
-        return Geometry(args["blocks"], threads, self.control_offset + CONTROL_BYTES, self.config.cluster), maps
+        maps = store_maps(self.plan.epilogue, args) | tensor_maps(self.passes, args)
+        threads, shared_bytes = GATHER_THREADS + _CONSUMER_THREADS, self.plan.control_offset + CONTROL_BYTES
+        return Geometry(args["blocks"], threads, shared_bytes, self.config.cluster), maps
 
     def run(self, args: Mapping[str, Any]) -> None:
         plan, warp, base = self.plan, isa.warp_index(), shared_base()
-        records = Records(base + self.control_offset)
-        stages = Stages(base + self.control_offset + Records.bytes, plan.stages, self.config.cluster)
+        records = Records(base + plan.control_offset)
+        stages = Stages(base + plan.control_offset + Records.bytes, plan.stages, self.config.cluster)
         with when(warp == 0):
             records.initialize()
             stages.initialize(1 + GATHER_THREADS * plan.gathers, CONSUMER_WARPS // (1 + self.config.pingpong))
@@ -86,11 +67,7 @@ class HopperGemm:
             for value in args.values():
                 if isinstance(value, tuple):
                     tma.prefetch(value)
-        ptx(
-            "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
-            if self.config.cluster > 1
-            else "bar.sync 0;"
-        )
+        isa.sync_cluster(self.config.cluster)
         isa.await_earlier_kernels()
         producer_registers, consumer_registers = (56, 224) if plan.gathers else (40, 232)
         for producing in branches(warp < 4):
@@ -102,13 +79,8 @@ class HopperGemm:
                 ptx(f"setmaxnreg.inc.sync.aligned.u32 {consumer_registers};")
                 self._consume(args, records, stages, warp - 4)
 
-    def _pass_stages(self, tile: Tile) -> Scalar:
-        """An empty group still takes one stage, all zeros."""
-        depth = self.plan.tile_depth
-        return greatest(quotient(tile.depth_end - tile.depth_start + (depth - 1), depth), 1)
-
     def _stage_count(self, tile: Tile) -> Scalar:
-        return self._pass_stages(tile) * len(self.passes)
+        return pass_stages(self.plan, tile) * len(self.passes)
 
     def _load_pass(
         self,
@@ -120,13 +92,8 @@ class HopperGemm:
         warp: Scalar,
     ) -> None:
         plan, config, (tile, shares_rows) = self.plan, self.config, work
-        first_b = tile.column * 2 if plan.pairing == "runs" else tile.column
-        starts = [
-            loaders[0].begin(args, tile, tile.row, shares_rows, rank),
-            loaders[1].begin(args, tile, first_b, ~shares_rows, rank),
-        ]
-        sides = list(zip(loaders, starts, (0, config.tile_m * LINE_BYTES), strict=True))
-        for step in loop(0, self._pass_stages(tile)):
+        sides = begin_pass(plan, loaders, args, tile, [(shares_rows, rank, 0b11), (~shares_rows, rank, 0b11)])
+        for step in loop(0, pass_stages(self.plan, tile)):
             stage, depth = shared_base() + stages.index.get() * config.stage_bytes, step * plan.tile_depth
             stages.await_empty()
             with when(warp == 0 if plan.gathers else True):
@@ -150,10 +117,7 @@ class HopperGemm:
             for loaders in self.passes:
                 self._load_pass(args, stages, loaders, work, rank, warp)
         records.publish(None)
-        # The other block's consumers signal our barriers, so this block must outlive them.
-        for _ in loop(0, stages.count):
-            stages.await_empty()
-            stages.advance()
+        stages.drain()
 
     def _consume(self, args: Mapping[str, Any], records: Records, stages: Stages, warp: Scalar) -> None:
         plan, config, warpgroup = self.plan, self.config, warp >> 2
@@ -163,7 +127,7 @@ class HopperGemm:
             plan.epilogue,
             plan.staging,
             args,
-            shared_base() + self.epilogue_offset,
+            shared_base() + plan.epilogue_offset,
             warp,
             CONSUMER_WARPS,
             plan.tile_columns,
@@ -202,8 +166,7 @@ class HopperGemm:
         run_live_atoms(len(atom_rows))
 
         def fetch(atom: int, run: int, side: int) -> Fragment:
-            runs = config.tile_n // 64
-            index = {"single": run, "runs": 2 * run + side, "halves": side * runs + run}[plan.pairing]
+            index = plan.accumulator_run(run, side)
             return from_accumulator([cell.get() for cell in accumulators[atom][16 * index : 16 * index + 16]])
 
         return fetch

@@ -1,13 +1,16 @@
-"""PTX instructions that every GPU generation shares. Global addresses are Int64, shared ones Int32."""
+"""PTX instructions that the mainloops share. Global addresses are Int64, shared ones Int32."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
-from .dsl import Scalar, as_bits, as_float, ptx, registers, select
+from . import compat
+from .dsl import Scalar, as_bits, as_float, ptx, registers, select, when
 
 WARP = 32
+BASELINE = ContextVar("baseline", default=False)  # While tracing: use only what SM80 has.
 _ACCESS = {8: "u8", 16: "u16", 32: "b32"}
 
 
@@ -59,6 +62,10 @@ def sync_threads(barrier: Scalar, threads: int) -> None:
     ptx(f"bar.sync $0, {threads};", barrier)
 
 
+def sync_cluster(blocks: int) -> None:
+    ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" if blocks > 1 else "bar.sync 0;")
+
+
 def arrive_threads(barrier: Scalar, threads: int) -> None:
     ptx(f"bar.arrive $0, {threads};", barrier)
 
@@ -89,7 +96,8 @@ def store_vector(address: Scalar, words: Sequence[Scalar], live: Scalar = True) 
 def raise_maximum(address: Scalar, magnitude: Scalar) -> None:
     """Folds a warp's float32 magnitudes into memory. As signed integers they order above every negative float."""
     largest = ptx("redux.sync.max.s32 $0, $1, -1;", as_bits(magnitude), out=Int32)
-    ptx(_guarded("red.global.max.s32 [$0], $1;", 2), address, largest, lane_index() == 0)
+    with when(lane_index() == 0):
+        compat.atomic_max(address, largest)
 
 
 def load_shared(address: Scalar, bits: int = 32, count: int = 1) -> list[Scalar]:
@@ -102,8 +110,9 @@ def store_shared(address: Scalar, values: Sequence[Scalar], bits: int = 32) -> N
     ptx(f"st.shared{vector}.{_ACCESS[bits]} [$0], {registers(1, len(values))};", address, *values)
 
 
-def load_matrices(address: Scalar) -> list[Scalar]:
-    return ptx(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers(0, 4)}, [$4];", address, out=(Int32,) * 4)
+def load_matrices(address: Scalar, transposed: bool = False) -> list[Scalar]:
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {registers(0, 4)}, [$4];"
+    return ptx(text, address, out=(Int32,) * 4)
 
 
 def store_matrices(address: Scalar, words: Sequence[Scalar]) -> None:
@@ -130,5 +139,6 @@ def swizzled(offset: Any, row_bytes: int) -> Any:
 
 def await_earlier_kernels() -> None:
     """Our launches overlap the end of the previous kernel, so this precedes every access to global memory."""
-    ptx("griddepcontrol.wait;")
-    ptx("griddepcontrol.launch_dependents;")
+    if not BASELINE.get():
+        ptx("griddepcontrol.wait;")
+        ptx("griddepcontrol.launch_dependents;")

@@ -1,12 +1,14 @@
 """The shape that all our kernels share, and their one entry point."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import cutlass
 from cutlass import Int32, cute
 
 from .dsl import Scalar
+from .instructions import BASELINE
 
 
 class Geometry(NamedTuple):
@@ -14,6 +16,16 @@ class Geometry(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
+
+
+class Footprint(NamedTuple):
+    """The tile that a kernel's scheduler deals. A worker is a cluster of `blocks`, which takes `tiles` at a time."""
+
+    rows: int
+    columns: int
+    epilogue_columns: int  # How many of them one warp's epilogue covers.
+    tiles: int = 1
+    blocks: int = 1
 
 
 class Kernel(Protocol):
@@ -24,6 +36,23 @@ class Kernel(Protocol):
 
     def run(self, args: Mapping[str, Any]) -> None:
         """Traced as device code."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A kernel kept to SM80's instructions on any GPU, so that what older GPUs run can be checked on newer ones."""
+
+    kernel: Kernel
+
+    def prepare(self, args: Mapping[str, Any]) -> tuple[Geometry, dict[str, Any]]:
+        return self.kernel.prepare(args)
+
+    def run(self, args: Mapping[str, Any]) -> None:
+        token = BASELINE.set(True)
+        try:
+            self.kernel.run(args)
+        finally:
+            BASELINE.reset(token)
 
 
 class _Body:
@@ -53,6 +82,6 @@ def launch(kernel: Kernel, args: dict[str, Any], stream: Any) -> None:
         cluster=(geometry.cluster, 1, 1) if geometry.cluster > 1 else None,
         smem=geometry.shared_bytes,
         min_blocks_per_mp=1,
-        use_pdl=True,
+        use_pdl=not isinstance(kernel, Baseline),
         stream=stream,
     )

@@ -2,26 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from ...engine.program import Combine, Fill, Operand, Problem, Route, Step, Tiles, View
 from ...epilogue.formula import Formula, Part, Sink
 from ...epilogue.values import leaf, round_to
 from ...formats.dtypes import BF16, BITS, F32, HALF, byte_size
 from ...formats.layouts import COLUMNS, ROWS, STRIDED, GroupTransposed, ceil_div, round_up
-from . import config
-from .hopper import HopperGemm
-from .kernel import Kernel
-from .plan import STRIP, Access, Config, EpiloguePlan, GemmPlan, Source
+from . import config, mainloops
+from .kernel import Baseline, Kernel
+from .mainloops import Gemm
+from .plan import STRIP, Access, Config, EpiloguePlan, GemmPlan, Scales, Source
+from .portable import PortableGemm
 from .routing import CombineRows, SortChoices
 from .small_kernels import THREADS, Elementwise, FillWords, SumColumns, SumRows
-
-
-class Target(NamedTuple):
-    """What lowering and compiling need to know of a GPU."""
-
-    arch: str
-    sm_count: int
+from .targets import PORTABLE, Target
 
 
 @dataclass
@@ -39,10 +33,13 @@ class Launch:
 
 
 class Lowering:
-    """The launches of some steps, and the bytes of each scratch buffer that they add."""
+    """The launches of some steps, and the bytes of each scratch buffer that they add.
 
-    def __init__(self, steps: Iterable[Step], target: Target, idle_clusters: int = 0) -> None:
-        self.target, self._idle_clusters = target, idle_clusters
+    `rank` takes the kernel that far down each product's list, rather than its best; that is for compiling ahead.
+    """
+
+    def __init__(self, steps: Iterable[Step], target: Target, idle_clusters: int = 0, rank: int = 0) -> None:
+        self.target, self._idle_clusters, self._rank = target, idle_clusters, rank
         self.launches: list[Launch] = []
         self.scratch: dict[str, int] = {}
         for step in steps:
@@ -54,6 +51,9 @@ class Lowering:
                 self._combine(step)
             else:
                 self._tiles(step)
+        for launch in self.launches:
+            if target.mainloop == PORTABLE or isinstance(launch.kernel, PortableGemm):
+                launch.kernel = Baseline(launch.kernel)
 
     def _new_scratch(self, dtype: str, count: int) -> str:
         name = f"scratch.{len(self.scratch)}"
@@ -110,21 +110,25 @@ class Lowering:
         views = {name: step.views[name] for name in step.formula.tensors()}
         accesses = {name: _PARTIALS if name in sums else _access(step, name, view) for name, view in views.items()}
         epilogue = EpiloguePlan(step.formula, tuple(accesses.items()))
-        kernel: Kernel
+        kernel: Gemm | Elementwise
         if step.a and step.b:
-            plan, problem = self._gemm_plan(step, step.a, step.b, epilogue, buffers, sizes)
-            kernel, tile, cluster = HopperGemm(plan), (plan.config.tile_m, plan.tile_columns), plan.config.cluster
-            available = max(self.target.sm_count // cluster - self._idle_clusters, 1)
-            sizes["band"] = config.band_size(plan, problem)
+            kernel, problem = self._gemm(step, step.a, step.b, epilogue, buffers, sizes)
+            tile = kernel.footprint
+            available = max(self.target.sm_count // tile.blocks - self._idle_clusters, 1)
+            sizes["band"] = config.band_size(
+                tile.rows if kernel.plan.config.walk == ROWS else kernel.plan.config.tile_n
+            )
         else:
-            kernel, tile, cluster = Elementwise(problem.kind, epilogue), Elementwise.TILE, 1
+            kernel, tile = Elementwise(problem.kind, epilogue), Elementwise.footprint
             available, sizes["band"] = 16 * self.target.sm_count, 64
         sizes |= {"depth": problem.depth, "has_start": int(problem.has_start)}
-        sizes["blocks"] = cluster * min(available, config.tile_bound(problem, step.reach, *tile, cluster))
+        work = config.tile_bound(problem, step.reach, tile.rows, tile.columns, tile.tiles)
+        sizes["blocks"] = tile.blocks * min(available, work)
         if problem.ends:
             buffers["ends"] = problem.ends
         for name, sink in sums.items():
-            views[name] = self._partials(sink, problem, views[name], ceil_div(step.reach, tile[1]))
+            slots = round_up(step.reach, tile.columns) // tile.epilogue_columns
+            views[name] = self._partials(sink, problem, views[name], slots)
         for name, view in views.items():
             buffers[f"{name}.address"] = view.buffer
             sizes |= {f"{name}.{axis}": n for axis, n in zip(("down", "across", "between"), view.strides, strict=True)}
@@ -135,7 +139,7 @@ class Lowering:
         for name, sink in sums.items():
             self._add_partials(sink, problem, views[name], step.views[name])
 
-    def _gemm_plan(
+    def _gemm(
         self,
         step: Tiles,
         a: Operand,
@@ -143,7 +147,7 @@ class Lowering:
         epilogue: EpiloguePlan,
         buffers: dict[str, str],
         sizes: dict[str, int],
-    ) -> tuple[GemmPlan, Problem]:
+    ) -> tuple[Gemm, Problem]:
         problem = step.problem
         if not problem.depth:  # TMA has no empty tensors, so multiply a few zeros.
             zeros = View(self._new_scratch(BF16, 8), BF16, (1, 8, 1), (8, 1, 0))
@@ -154,34 +158,45 @@ class Lowering:
                 problem = problem._replace(kind="dense", ends=None)
         # TMA boxes start on 16-byte boundaries, so an axis that is cut anywhere cannot be the contiguous one.
         cut = {"a": problem.kind == "ragged_rows", "b": step.pairing == "halves" and problem.columns % 8 != 0}
-        dtype = BF16 if a.scales else a.values.dtype
-        split = dtype == F32 and not step.tf32
+        step, mainloop = replace(step, problem=problem), mainloops.mainloop_for(a, b, self.target)
+        native = mainloops.has_native_scales(step, a, b, mainloop)
+        dtype, split = mainloops.operand_dtype(step, a, mainloop)
         sources = []
         for name, operand in (("a", a), ("b", b)):
-            planes, axis = self._loadable(operand, problem, cut[name], BF16 if split else dtype, split)
+            planes, axis, scales = [operand.values], COLUMNS, None
+            if native and operand.scales:
+                scales = Scales(operand.scales.dtype, operand.scales.layout.block[COLUMNS])
+                buffers[f"{name}.scales"], sizes["scale_atoms"] = (
+                    operand.scales.buffer,
+                    problem.depth // (4 * scales.block),
+                )
+            else:
+                whole_pieces = mainloop == PORTABLE or operand.gather is not None  # `cp.async` has no other size.
+                planes, axis = self._loadable(operand, problem, cut[name], whole_pieces, dtype, split)
             view, between = planes[0], planes[0].strides[2]
-            sources.append(Source(view.dtype, axis == COLUMNS, view.indirect, operand.gather is not None))
+            sources.append(Source(view.dtype, axis == COLUMNS, view.indirect, operand.gather is not None, scales))
             buffers |= {f"{name}.{key}": plane.buffer for key, plane in zip(("address", "low"), planes, strict=False)}
             if operand.gather:
                 buffers[f"{name}.gather"] = operand.gather
             sizes |= {f"{name}.rows": view.shape[0], f"{name}.stride": view.strides[1 - axis]}
-            sizes |= {f"{name}.groups": view.shape[2] if between else 1, f"{name}.between": between or 16}
+            sizes |= {f"{name}.groups": view.shape[2] if between else 1, f"{name}.between": between or 32}
 
         def plan_with(candidate: Config) -> GemmPlan:
             return GemmPlan(problem.kind, sources[0], sources[1], step.pairing, epilogue, candidate, split)
 
-        return config.choose(plan_with, problem, self.target.sm_count), problem
+        kernels = mainloops.candidates(mainloop, plan_with, step, self.target, all_of_them=self._rank > 0)
+        return kernels[min(self._rank, len(kernels) - 1)], problem
 
     def _loadable(
-        self, operand: Operand, problem: Problem, rows_are_cut: bool, dtype: str, split: bool
+        self, operand: Operand, problem: Problem, rows_are_cut: bool, whole_pieces: bool, dtype: str, split: bool
     ) -> tuple[list[View], int]:
         """The operand's planes as the mainloop can read them, copied if need be, and their contiguous axis."""
         view = operand.values
         axes = [COLUMNS] if rows_are_cut or dtype not in HALF else [COLUMNS, ROWS]
         axes = [ROWS] if problem.kind == "ragged_depth" else axes
         axis = next((axis for axis in axes if view.strides[axis] == 1), axes[0])
-        whole_pieces = not operand.gather or view.shape[axis] * BITS[dtype] % 128 == 0
-        if dtype == view.dtype and view.vectorizes(axis) and view.strides[1 - axis] > 0 and whole_pieces:
+        fits = view.strides[1 - axis] > 0 and not (whole_pieces and view.shape[axis] * BITS[dtype] % 128)
+        if dtype == view.dtype and not operand.scales and view.vectorizes(axis) and fits:
             return [view], axis
         views = {"values": view} | ({"scales": operand.scales} if operand.scales else {})
         if axis == ROWS:

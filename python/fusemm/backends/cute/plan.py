@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from ...engine.program import Kind
 from ...epilogue.formula import RUN, Formula, Pairing, Part, Sink
 from ...formats.dtypes import BITS, FP8
-from ...formats.layouts import COLUMNS, ROWS, Layout, round_up
+from ...formats.layouts import ATOM_BYTES, COLUMNS, ROWS, Layout, round_up
 
 STRIP = 16  # Rows that one warp holds at a time.
 ATOM = 64  # Rows of one warpgroup MMA.
@@ -115,6 +116,11 @@ class Staging:
         return warps * (self.warp_bytes(epilogue) + EXCHANGE_BYTES * epilogue.exchanges)
 
 
+class Scales(NamedTuple):
+    dtype: str
+    block: int
+
+
 @dataclass(frozen=True)
 class Source:
     """How the mainloop reads one operand."""
@@ -123,6 +129,7 @@ class Source:
     depth_major: bool
     indirect: bool = False
     gather: bool = False
+    scales: Scales | None = None  # Applied by the MMA itself.
 
 
 @dataclass(frozen=True)
@@ -173,29 +180,65 @@ class GemmPlan:
     def gathers(self) -> bool:
         return self.a.gather or self.b.gather
 
+    def first_b_row(self, column: Any) -> Any:
+        return column * 2 if self.pairing == "runs" else column
+
+    def accumulator_run(self, run: int, side: int) -> int:
+        """Where in a tile's accumulator one side of the problem's run lies, counting in runs."""
+        return {"single": run, "runs": 2 * run + side, "halves": side * self.config.tile_n // 64 + run}[self.pairing]
+
+    # The rest lays out shared memory for the mainloops that load by TMA: stages, the epilogue's, then barriers.
+
+    @property
+    def scale_atoms(self) -> tuple[int, int]:
+        """In a stage: across A and B together, and in depth."""
+        return (
+            (1 + self.config.tile_n // 128, self.tile_depth // (4 * self.a.scales.block)) if self.a.scales else (0, 0)
+        )
+
+    @property
+    def scale_bytes(self) -> int:
+        return self.scale_atoms[0] * self.scale_atoms[1] * ATOM_BYTES
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.config.stage_bytes + round_up(self.scale_bytes, 1024)
+
     @property
     def stages(self) -> int:
-        return min(self._spare_bytes(Staging(_LOAD_DEPTH, 1)) // self.config.stage_bytes, MAX_STAGES)
+        return min(self._spare_bytes(Staging(_LOAD_DEPTH, 1)) // self.stage_bytes, MAX_STAGES)
 
     @property
     def staging(self) -> Staging:
         """Whatever the stages leave lets more stores drain behind the next tile's MMAs."""
         options = [Staging(_LOAD_DEPTH, stores, self.epilogue.heavy) for stores in (4, 3, 2, 1)]
-        return next(s for s in options if self._spare_bytes(s) >= self.stages * self.config.stage_bytes)
+        return next(s for s in options if self._spare_bytes(s) >= self.epilogue_offset)
+
+    @property
+    def epilogue_offset(self) -> int:
+        return self.stages * self.stage_bytes
+
+    @property
+    def control_offset(self) -> int:
+        return self.epilogue_offset + self.staging.total_bytes(self.epilogue, CONSUMER_WARPS)
 
     def _spare_bytes(self, staging: Staging) -> int:
         return SHARED_BYTES - CONTROL_BYTES - staging.total_bytes(self.epilogue, CONSUMER_WARPS)
 
-    def objection(self) -> str | None:
-        """Why this plan cannot be compiled, if it cannot."""
-        config = self.config
-        piece = config.tile_n // (2 if self.pairing == "halves" else 1)
-        if config.atoms < 1 or config.tile_m % ATOM or self.tile_columns % RUN or config.tile_n > 256:
-            return "the tile is not made of whole MMAs and runs"
-        if not self.b.depth_major and piece % 64:
+    def layout_objection(self) -> str | None:
+        if self.tile_columns % RUN or self.config.tile_n > 256:
+            return "the tile is not made of whole runs"
+        if not self.b.depth_major and self.config.tile_n // (2 if self.pairing == "halves" else 1) % 64:
             return "an N-major operand comes in panels of 64 columns"
+        return None
+
+    def objection(self) -> str | None:
+        """Why Hopper's mainloop cannot run this plan, if it cannot."""
+        config = self.config
+        if config.atoms < 1 or config.tile_m % ATOM:
+            return "the tile is not made of whole MMAs"
         if config.atoms * config.tile_n // 2 * (1 + self.promotes) > (128 if self.epilogue.heavy else 192):
             return "the accumulator does not fit in registers"
         if self.stages < 3:
             return "fewer than three stages fit in shared memory"
-        return None
+        return self.layout_objection()

@@ -13,7 +13,7 @@ from . import convert, fragments
 from . import instructions as isa
 from .dsl import Scalar, Var, as_float, loop, shared_base, when
 from .epilogue_driver import EpilogueDriver
-from .kernel import Geometry
+from .kernel import Footprint, Geometry
 from .plan import ATOM, STRIP, EpiloguePlan, Staging
 from .scheduler import Scheduler, read_end
 
@@ -38,7 +38,7 @@ class Elementwise:
     kind: Kind
     epilogue: EpiloguePlan
 
-    TILE = (ATOM, 128)
+    footprint = Footprint(ATOM, 128, 128)
     WARPS = ATOM // STRIP
     STAGING = Staging(loads=4, stores=1)
 
@@ -48,8 +48,10 @@ class Elementwise:
     def run(self, args: Mapping[str, Any]) -> None:
         isa.await_earlier_kernels()
         warp = isa.warp_index()
-        driver = EpilogueDriver(self.epilogue, self.STAGING, args, shared_base(), warp, self.WARPS, self.TILE[1])
-        scheduler = Scheduler(self.kind, *self.TILE, cluster=1, walk=COLUMNS, args=args)
+        driver = EpilogueDriver(
+            self.epilogue, self.STAGING, args, shared_base(), warp, self.WARPS, self.footprint.columns
+        )
+        scheduler = Scheduler(self.kind, *self.footprint[:2], cluster=1, walk=COLUMNS, args=args)
         for tile, _ in scheduler.assignments(cute.arch.block_idx()[0], cute.arch.grid_dim()[0], Int32(0)):
             driver.begin(tile, [0], warp * STRIP)(lambda atom, run, side: fragments.uniform(Float32(0)))
 

@@ -137,7 +137,7 @@ class TensorIO:
     def write_panel(self, panel: Scalar, values: Fragment) -> None:
         values, dtype = fragments.full(values), self.access.dtype
         pairs = [(r, pair, values[r, 2 * pair], values[r, 2 * pair + 1]) for pair in range(4) for r in range(2)]
-        if self.bits == 16:
+        if self.bits == 16 and not isa.BASELINE.get():
             words = [convert.encode_pair(low, high, dtype) for _, _, low, high in pairs]
             for half in range(2):
                 isa.store_matrices(self._matrix_place(panel, half), words[4 * half :][:4])

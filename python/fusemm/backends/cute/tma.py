@@ -7,7 +7,8 @@ import cutlass
 from cutlass import Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
-from .dsl import AddressSpace, Scalar
+from .compat import AddressSpace
+from .dsl import Scalar
 
 TensorMap = tuple[Any, Any]  # The copy atom, and the tensor of its coordinates.
 
@@ -39,7 +40,9 @@ class Box:
         atom, coordinates = cpasync.make_tiled_tma_atom(_OPS[self.op](), mX, shared_layout, self.shape)
         return atom, coordinates
 
-    def copy(self, tensor_map: TensorMap, corner: Sequence[Scalar], shared: Scalar, barrier: Scalar = None) -> None:
+    def copy(
+        self, tensor_map: TensorMap, corner: Sequence[Scalar], shared: Scalar, barrier: Scalar = None, mask: Scalar = 0
+    ) -> None:
         """A whole warp calls this for a load, and one thread for a store."""
         atom, mX = tensor_map
         pointer = cute.make_ptr(self.element, shared, AddressSpace.smem, assumed_align=128)
@@ -52,9 +55,9 @@ class Box:
         if self.op == "store":
             cute.copy(atom, tXsX, tXgX, cache_policy=Int64(_EVICT_FIRST))
             return
-        both_blocks = {"mcast_mask": Int16(0b11)} if self.op == "multicast" else {}
+        receivers = {"mcast_mask": Int16(mask)} if self.op == "multicast" else {}
         done = cute.make_ptr(Int64, barrier, AddressSpace.smem, assumed_align=8)
-        cute.copy(atom, tXgX, tXsX, tma_bar_ptr=done, **both_blocks)
+        cute.copy(atom, tXgX, tXsX, tma_bar_ptr=done, **receivers)
 
 
 def prefetch(tensor_map: TensorMap) -> None:

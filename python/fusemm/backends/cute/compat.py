@@ -1,0 +1,50 @@
+"""Every difference between the CuTeDSL releases that we support, each detected once from the API itself."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Any
+
+import cutlass
+from cutlass import cute
+from cutlass._mlir.dialects import nvvm, scf
+
+SUPPORTED = "fusemm supports nvidia-cutlass-dsl 4.5 to 4.9"
+_NEEDED = ("make_rmem_tensor", "runtime.load_module", "runtime.make_fake_stream", "nvgpu.OperandMajorMode")
+
+
+def check_installed(api: Any = cute) -> None:
+    for path in _NEEDED:
+        if reduce(lambda owner, name: getattr(owner, name, None), path.split("."), api) is None:
+            found = getattr(cutlass, "__version__", "of unknown version")
+            raise RuntimeError(f"The installed CuTeDSL, {found}, has no cute.{path}. {SUPPORTED}.")
+
+
+check_installed()
+
+AddressSpace: Any = getattr(cutlass, "AddressSpace", None) or cute.AddressSpace
+
+
+@cache
+def _parameters(function: Callable[..., Any], name: str) -> tuple[str, ...]:
+    try:
+        return tuple(inspect.signature(function).parameters)
+    except (TypeError, ValueError) as error:
+        raise RuntimeError(f"The signature of CuTeDSL's {name} cannot be inspected. {SUPPORTED}.") from error
+
+
+def if_else(condition: Any) -> Any:
+    keyword = "has_else" if "has_else" in _parameters(scf.IfOp.__init__, "scf.IfOp") else "hasElse"
+    return scf.IfOp(condition, [], **{keyword: True})
+
+
+def atomicrmw(op: Any, ptr: Any, a: Any, *, loc: Any = None, ip: Any = None, **options: Any) -> Any:
+    """`nvvm.atomicrmw`, which in 4.5 wants its result's type first. Every atomic goes through here."""
+    leading = {"res": a.type} if "res" in _parameters(nvvm.atomicrmw, "nvvm.atomicrmw") else {}
+    return nvvm.atomicrmw(**leading, op=op, ptr=ptr, a=a, loc=loc, ip=ip, **options)
+
+
+def atomic_max(address: Any, value: Any) -> None:
+    """Of signed 32-bit integers in global memory."""
+    pointer = cute.make_ptr(cutlass.Int32, address, AddressSpace.gmem, assumed_align=4)
+    atomicrmw(nvvm.AtomicOpKind.MAX, pointer.llvm_ptr, value.ir_value())
