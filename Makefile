@@ -10,7 +10,7 @@ demo: .venv/.package
 	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pip install --quiet --group torch; fi
 	$(BIN)/python samples/demo.py
 
-test: lint
+test: lint .venv/oldest/.package
 	$(BIN)/pytest -n auto --maxprocesses 16 --dist worksteal -q
 
 lint: .venv/.development
@@ -28,6 +28,12 @@ $(BIN)/python:
 .venv/.package: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
 	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+# The tests also compile with the oldest CuTeDSL that we support.
+.venv/oldest/.package: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/pip install --quiet "nvidia-cutlass-dsl==4.5.*" apache-tvm-ffi numpy ml_dtypes
 	@touch $@
 
 .venv/.development: .venv/.package

@@ -34,6 +34,7 @@ SUITES = {
     "dglu": ("dSwiGLU GEMM", "kernel_suites.dglu", _large_grouped),
     "wgrad": ("Weight gradient", "kernel_suites.wgrad", _large_grouped),
     "scaled": ("Block-scaled inputs beside our bf16", "kernel_suites.scaled", _all),
+    "portable": ("The portable mainloop, plain GEMM", "kernel_suites.portable", lambda: data.load("dense")[:3]),
     "host": ("Host time of a call", "layer_suites.host", layer_suites.host_workloads),
     "mlp": ("Dense MLP, forward and backward", "layer_suites.mlp", lambda: data.load("dense")),
     "moe": ("MoE layer, forward and backward", "layer_suites.moe", _large_grouped),
@@ -84,6 +85,7 @@ def main() -> int:
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}; all by default")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("out"))
     parser.add_argument("--jobs", type=int, default=0, help="compile first, in this many processes that share the GPU")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="WORKLOAD")
     args = parser.parse_args()
     names, failures = args.suites or list(SUITES), 0
     if unknown := set(names) - set(SUITES):
@@ -91,7 +93,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU")
     if args.jobs:
-        jobs = [(name, index) for name in names for index in range(len(SUITES[name][2]()))]
+        jobs = [(name, index) for name in names for index, w in enumerate(SUITES[name][2]()) if w.name not in args.skip]
         jobs.sort(key=lambda job: job[0] != "model")  # The slowest first.
         with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
             pool.map(importlib.import_module("benchmarks.__main__")._warm, jobs, chunksize=1)
@@ -105,7 +107,7 @@ def main() -> int:
     text = ""
     for name in names:
         title, _, load = SUITES[name]
-        rows, workloads = [], load()
+        rows, workloads = [], [w for w in load() if w.name not in args.skip]
         while workloads:
             try:
                 rows.append(_measure(name, workloads.pop(0)))

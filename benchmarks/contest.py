@@ -9,6 +9,7 @@ import torch
 from . import timing
 
 OURS = "fusemm"
+HOST_BOUND = {"rounds": 41, "burst_ms": 5.0}  # The host's speed wanders, so rivals must change places often.
 
 
 class Entrant(NamedTuple):
@@ -23,6 +24,8 @@ class Contest:
     entrants: dict[str, Entrant]
     timer: Callable[[timing.Run, int, bool], float] = timing.by_events
     notes: dict[str, dict[str, float]] = field(default_factory=dict)  # Further figures, by kind and entrant.
+    rounds: int = 7
+    burst_ms: float = 80.0
 
     def check_agreement(self) -> None:
         def results(entrant: Entrant) -> Sequence[torch.Tensor]:
@@ -40,6 +43,5 @@ class Contest:
 
     def measure(self, flush: bool) -> dict[str, float]:
         self.check_agreement()
-        return timing.interleave(
-            {name: entrant.run for name, entrant in self.entrants.items()}, flush=flush, timer=self.timer
-        )
+        runs = {name: entrant.run for name, entrant in self.entrants.items()}
+        return timing.interleave(runs, rounds=self.rounds, burst_ms=self.burst_ms, flush=flush, timer=self.timer)

@@ -1,5 +1,6 @@
 """Single fusions against their peers. Every entrant stores the same results."""
 
+import os
 from functools import partial
 
 import torch
@@ -33,7 +34,7 @@ def _swiglu(x, w, ends):
     return pre, silu(gate) * up
 
 
-def grouped_glu(w: Workload, x, weights, **options):
+def _grouped_glu(w: Workload, x, weights, **options):
     ones = torch.ones(w.rows, 1, 1, device="cuda")
     options = {"sfa_tensor": None, "generate_c": True, "prob_tensor": ones} | options
     return partial(
@@ -49,7 +50,7 @@ def grouped_glu(w: Workload, x, weights, **options):
 def _our_forward(w: Workload):
     """The call, and how to put its pre-activation in halves."""
     if w.experts:
-        run = grouped_glu(w, w.x[..., None], from_halves(w.w_up, "blocks32", -2).permute(1, 2, 0))
+        run = _grouped_glu(w, w.x[..., None], from_halves(w.w_up, "blocks32", -2).permute(1, 2, 0))
         return run, lambda pre: to_halves(pre, "blocks32", -1)
     up_first = from_halves(w.w_up.roll(w.intermediate, 0), "blocks32", -2)
     run = partial(
@@ -143,6 +144,19 @@ def wgrad(w: Workload) -> Contest:
     )
 
 
+def portable(w: Workload) -> Contest:
+    """The portable mainloop, on a plain product."""
+
+    def ours():
+        os.environ["FUSEMM_MAINLOOP"] = "portable"
+        try:
+            return [fusemm.linear(w.x, w.w_up)]
+        finally:
+            del os.environ["FUSEMM_MAINLOOP"]
+
+    return Contest(2 * w.unit_flops, {OURS: Entrant(ours), "cuBLAS": Entrant(lambda: [w.x @ w.w_up.T])})
+
+
 def scaled(w: Workload) -> Contest:
     """The forward fusion from block-scaled inputs, beside the same from bf16. The values are exact in every format."""
     grid = torch.tensor([0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.bfloat16, device="cuda")
@@ -165,7 +179,7 @@ def scaled(w: Workload) -> Contest:
                 if name == "mxfp8"
                 else {}
             )
-            run = grouped_glu(w, *operands, **options, **mx)
+            run = _grouped_glu(w, *operands, **options, **mx)
         else:
             run = partial(
                 fusemm.gemm_swiglu_wrapper_sm100,

@@ -10,9 +10,9 @@ import fusemm
 
 from . import quack_peer as quack
 from . import timing
-from .contest import OURS, Contest, Entrant
+from .contest import HOST_BOUND, OURS, Contest, Entrant
 from .data import Workload, from_halves, to_halves
-from .kernel_suites import compiled, grouped_glu
+from .kernel_suites import compiled
 
 
 def training_step(layer, dy, *inputs):
@@ -136,16 +136,17 @@ def _host_time(run, count: int, flush: bool) -> float:
 
 
 def host(w: Workload) -> Contest:
-    a, b = w.x[..., None], w.w_up.permute(1, 2, 0)
-    if w.name.startswith("gemm_swiglu"):
-        ours = partial(fusemm.gemm_swiglu_wrapper_sm100, a, b[..., :1])
-    else:
-        ours = grouped_glu(w, a, b)
-    return Contest(
-        0,
-        {OURS: Entrant(ours, lambda r: []), "torch.mm": Entrant(partial(torch.mm, w.x, w.w_up[0].T), None)},
-        _host_time,
-    )
+    x, weight, a, b = w.x, w.w_up[0].T, w.x[..., None], w.w_up.permute(1, 2, 0)
+    one_b, ends, alpha, prob = b[..., :1], w.ends, w.prob[: w.experts], w.prob[:, None, None]
+
+    def dense():
+        return fusemm.gemm_swiglu_wrapper_sm100(a, one_b)
+
+    def grouped():
+        return fusemm.grouped_gemm_glu_wrapper_sm100(a, None, ends, alpha, b, prob_tensor=prob, generate_c=True)
+
+    ours = Entrant(dense if w.name.startswith("gemm_swiglu") else grouped, lambda result: [])
+    return Contest(0, {OURS: ours, "torch.mm": Entrant(lambda: torch.mm(x, weight), None)}, _host_time, **HOST_BOUND)
 
 
 def host_workloads() -> list[Workload]:

@@ -7,7 +7,7 @@ import torch
 
 import fusemm
 
-from .contest import OURS, Contest, Entrant
+from .contest import HOST_BOUND, OURS, Contest, Entrant
 from .data import Workload
 
 SEQUENCE, CONTEXT = 4096, 512
@@ -81,4 +81,5 @@ def model(w: Workload) -> Contest:
     entrants = {
         name: Entrant(run, lambda _, name=name: [models[name].layers[0].mlp(x).detach()]) for name, run in runs.items()
     }
-    return Contest(0, entrants, notes={"peak MiB": {name: _peak_mib(run) for name, run in runs.items()}})
+    notes = {"peak MiB": {name: _peak_mib(run) for name, run in runs.items()}}
+    return Contest(0, entrants, notes=notes, **(HOST_BOUND if w.decode else {}))

@@ -122,7 +122,7 @@ def sweep(w: Workload) -> Iterator[dict]:
                     "workload": w.name,
                     "step": f"{name}.{number}",
                     "problem": step.problem,
-                    "chosen": str(astuple(chosen.launches[0].kernel.config)),
+                    "chosen": str(astuple(chosen.launches[0].kernel.plan.config)),
                     "ms": {str(key): round(ms, 4) for key, ms in times.items()},
                 }
 

@@ -38,6 +38,7 @@ def by_clock(run: Run, count: int, flush: bool = False) -> float:
     import jax
 
     jax.block_until_ready(run())
+    torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(count):
         result = run()
@@ -55,6 +56,8 @@ def interleave(
     timer: Callable[[Run, int, bool], float] = by_events,
 ) -> dict[Any, float]:
     """The median over rounds. Their order is shuffled, since a rival that draws little power speeds up the next."""
+    for run in runs.values():
+        run()
     counts = {
         name: min(max(round(burst_ms / timer(run, 2, flush)), 3), 50 if flush else 250) for name, run in runs.items()
     }

@@ -137,6 +137,7 @@ CASES = {
     "moe-decode": ("moe", dict(tokens=(3,), experts=40, top_k=9, dtype=np.dtype("float16"))),
     "moe-gpt_oss": ("moe", dict(activation="gpt_oss", gate_layout="pairs", transposed=True, bias=True)),
     "moe-clamped": ("moe", dict(activation=("swiglu", 1.5, 1.25, 0.5), dtype=F32, column_major=True, inner=72)),
+    "moe-wide": ("moe", dict(tokens=(90,), hidden=64, inner=2048)),
     "moe-srelu-odd": ("moe", dict(activation="srelu", hidden=50, inner=21, top_k=1)),
 }
 

@@ -1,11 +1,10 @@
-"""Kernels compile without a GPU, from keys that hold no sizes, through a cache that is safe to share."""
+"""Kernels are found by keys that hold no sizes, in a cache that is safe to share."""
 
 import ctypes
 import logging
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,83 +16,20 @@ import pytest
 from libraries import library
 from oracle import BF16
 from processes import ROOT, python
-from test_layers import build, ours, results
 
 import fusemm
-from fusemm.backends.cute import config
 from fusemm.backends.cute.lowering import Lowering, Target
 from fusemm.engine import operation
-from fusemm.engine.operation import Operation
 from fusemm.fusions.dense_swiglu import SWIGLU
 from fusemm.fusions.grouped_glu import GLU
-from fusemm.runtime import cache, compiler, device
+from fusemm.runtime import cache, compiler
+from fusemm.tools import precompile
 
 H100 = Target("sm_90a", 132)
 
 
 def launches_of(action):
-    """What the host calls in `action` would launch on a GPU, one for each kernel."""
-    found, runner = {}, Operation.runner
-
-    def spy(*arguments):
-        result = runner(*arguments)
-        found.update({launch.signature: launch for launch in Lowering(result.program.steps, H100).launches})
-        return result
-
-    with mock.patch.object(Operation, "runner", spy):
-        action()
-    return list(found.values())
-
-
-def check_compiles(launch, folder):
-    assert compiler.build_object(launch, H100.arch, f"--keep-ptx --dump-dir {folder}").startswith(b"\x7fELF")
-    (path,) = Path(folder).glob("*.ptx")
-    text = path.read_text()
-    path.unlink()
-    assert ".target sm_90a" in text
-    if hasattr(launch.kernel, "plan"):
-        assert all(word in text for word in ("wgmma.mma_async", "cp.async.bulk.tensor", "multicast", "setmaxnreg"))
-
-
-FAMILIES = {
-    "dense": cases.dense("gemm_swiglu", "fp16", majors="mn"),
-    "fp8": cases.dense("gemm_swiglu", "e4m3"),
-    "tf32": cases.dense("gemm_swiglu", "fp32"),
-    "discrete": cases.grouped("grouped_gemm_glu", "bf16", discrete=True, act_func="geglu", bias=BF16),
-    "mx-backward": cases.grouped(
-        "grouped_gemm_dglu",
-        "mxfp8",
-        (256, 256),
-        256,
-        256,
-        d_dtype=cases.E4M3,
-        generate_dbias=True,
-        norm_const_tensor=cases.NORM,
-    ),
-    "hadamard": cases.grouped("grouped_gemm_glu_hadamard_quant", "nvfp4", rht_colwise_dtype=cases.FP4, **cases.RHT),
-    "amax": cases.dense("gemm_amax", "mxfp4"),
-    "wgrad": cases.wgrad("bf16", discrete=True, accumulate_on_output=True),
-    "rope": cases.rope("bf16"),
-}
-
-
-@pytest.mark.parametrize("family", [*FAMILIES, "moe-gpt_oss", "linear-float32"])
-def test_each_kernel_family_compiles(family, tmp_path):
-    if family in FAMILIES:
-        launches = launches_of(lambda: library("numpy").run(*FAMILIES[family]))
-    else:
-        layer, arrays, options = build(family)
-        launches = launches_of(lambda: results(library("torch-cpu"), ours(layer, options), arrays))
-    assert launches
-    for launch in launches:
-        check_compiles(launch, tmp_path)
-
-
-@pytest.mark.parametrize("forced", list(config.CONFIGS), ids=lambda c: f"{c.tile_m}x{c.tile_n}{'p' * c.pingpong}")
-def test_each_config_compiles(forced, tmp_path):
-    with mock.patch.object(config, "choose", lambda plan_with, *_: plan_with(forced)):
-        (launch,) = Lowering(GLU.program(cases.grouped("grouped_gemm_glu", "bf16")[1])[0].steps, H100).launches
-    check_compiles(launch, tmp_path)
+    return precompile.launches_of(action, H100)
 
 
 def test_every_case_has_a_legal_plan():
@@ -128,11 +64,6 @@ def test_programs_are_cached_by_shape_and_dtype_and_bounded(monkeypatch):
 def test_a_margin_always_leaves_one_cluster():
     steps = SWIGLU.program(cases.dense("gemm_swiglu", "bf16", m=4096, n=4096, k=8)[1])[0].steps
     assert [Lowering(steps, H100, idle).launches[0].sizes["blocks"] for idle in (0, 6, 1000)] == [132, 120, 2]
-
-
-def test_an_unsupported_gpu_is_told_what_is_supported():
-    with pytest.raises(RuntimeError, match=r"T4 has compute capability 7.5.*need 9.0"):
-        device.Facts("T4", (7, 5), 40).arch  # noqa: B018
 
 
 @pytest.fixture
@@ -173,7 +104,8 @@ ONE_PROCESS = """if True:
     if sys.argv[1] == "cpu":
         from fusemm.backends.cute.lowering import Lowering, Target
         from fusemm.fusions.dense_swiglu import SWIGLU
-        from fusemm.runtime import compiler
+        from fusemm.tools import precompile
+from fusemm.runtime import compiler
         compiler.function(Lowering(SWIGLU.program(case[1])[0].steps, Target("sm_90a", 132)).launches[0], "sm_90a")
     for kind in ("torch", "jax") * (sys.argv[1] == "cuda"):
         oracle.check(*case, libraries.library(f"{kind}-cuda").run(*case))

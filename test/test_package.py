@@ -86,11 +86,12 @@ RESTRICTED = {
     "jax": ("jax/", "tensor_adapter/"),
     "transformers": ("torch/transformers",),
     "cutlass.cute": ("backends/cute/", "runtime/", "jax/"),
-    "cutlass._mlir": ("backends/cute/dsl",),
+    "cutlass._mlir": ("backends/cute/dsl", "backends/cute/compat"),
     "fusemm.fusions": ("fusions/",),
-    "fusemm.backends": ("backends/", "runtime/", "engine/runners", "jax/"),
-    "fusemm.backends.cute.hopper": ("backends/cute/lowering",),
-    "fusemm.backends.cute.wgmma": ("backends/cute/hopper",),
+    "fusemm.backends": ("backends/", "runtime/", "engine/runners", "jax/", "tools/", "__main__"),
+    "fusemm.backends.cute.hopper": ("backends/cute/mainloops",),
+    "fusemm.backends.cute.wgmma": ("backends/cute/hopper", "backends/cute/tcgen05"),
+    "cutlass._mlir.dialects.nvvm": ("backends/cute/compat",),
     "quack": (),
 }
 

@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from . import tensor_adapter
@@ -60,7 +60,16 @@ class TupleDict(dict[str, Any]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.update(*args, **kwargs)
-        self._order = [*self.keys()]
+        self._order: Collection[str] = [*self.keys()]
+
+    @classmethod
+    def over(cls, blank: dict[str, None], values: dict[str, Any]) -> "TupleDict":
+        """The keys of `blank`, with `values` filled in. Much quicker than the constructor."""
+        result = dict.__new__(cls)
+        result |= blank
+        result |= values
+        result._order = blank
+        return result
 
     def __reduce__(self) -> Any:
         return TupleDict, (dict(self.items()),)
@@ -72,7 +81,7 @@ class TupleDict(dict[str, Any]):
         if isinstance(key, int):
             if not 0 <= key < len(self._order):
                 raise IndexError(f"index {key} is out of range for {len(self._order)} values")
-            key = self._order[key]
+            key = [*self._order][key]
         return dict.__getitem__(self, key)
 
 

@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -13,7 +13,7 @@ from ..tensor_adapter import protocol
 from ..tensor_adapter.protocol import ArrayInfo, Device, TensorAdapter, adapter_for
 from .call import LATE, Call
 from .program import Program
-from .runners import DeviceRunner, HostRunner, Runner, picker
+from .runners import DeviceRunner, HostRunner, Runner
 
 MAX_PROGRAMS = 1024  # Per operation. They hold sizes, not code, and one takes under a millisecond to rebuild.
 _MARGIN = "CUDNNFE_CLUSTER_OVERLAP_MARGIN"
@@ -26,30 +26,39 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
 
 
-class _Form:
-    """How to make the key of calls whose arguments have these names and types. A float's value is no part of it."""
+def _key_maker(arguments: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], Hashable]:
+    """A function from arguments of these names and types to their key, and from any others to None.
 
-    def __init__(self, values: Sequence[Any]) -> None:
-        self.signers: list[tuple[Callable[[Any], Hashable], int]] = []
-        plain = []
-        for index, value in enumerate(values):
-            if adapter := adapter_for(value):
-                self.signers.append((adapter.signature, index))
-            elif isinstance(value, list):
-                self.signers.append((tuple, index))
-            elif value is not None and not _is_float(value):
-                plain.append(index)
-        self.plain = picker(plain)
+    It is written out as source, since a loop over 35 arguments would take as long as the launch. A float's value is
+    no part of the key.
+    """
+    scope: dict[str, Any] = {"names": [*arguments], "form": object()}
+    checks, parts = [], ["form"]
+    for index, value in enumerate(arguments.values()):
+        adapter, name = adapter_for(value), f"v{index}"
+        scope[f"type{index}"] = type(value)
+        checks.append(f"{name} is None" if value is None else f"type({name}) is type{index}")
+        if adapter or isinstance(value, list):
+            scope[f"sign{index}"] = adapter.signature if adapter else tuple
+            parts.append(f"sign{index}({name})")
+        elif value is not None and not _is_float(value):
+            parts.append(name)
+    exec(
+        "def key(arguments):\n"
+        "    if [*arguments] != names: return None\n"
+        f"    {', '.join(f'v{index}' for index in range(len(arguments)))}, = arguments.values()\n"
+        f"    return ({', '.join(parts)},) if {' and '.join(checks)} else None",
+        scope,
+    )
+    return scope["key"]
 
 
 @lru_cache(MAX_PROGRAMS)
-def _form_cell(names: tuple[str, ...], types: tuple[type, ...]) -> list[_Form]:
+def _key_maker_cell(names: tuple[str, ...], types: tuple[type, ...]) -> list[Any]:
     return []
 
 
-protocol.listeners.append(_form_cell.cache_clear)
-
-
+protocol.listeners.append(_key_maker_cell.cache_clear)
 _recordings: list[list[Program]] = []
 
 
@@ -120,30 +129,26 @@ class Operation:
         self.define = define
         self._runners: dict[Hashable, Runner] = {}
         self._lock = threading.Lock()
+        self._last_key_maker: Callable[[Mapping[str, Any]], Hashable] = lambda arguments: None
+        protocol.listeners.append(self.clear)
 
     def clear(self) -> None:
         with self._lock:
             self._runners.clear()
+            self._last_key_maker = lambda arguments: None
 
     def __call__(self, arguments: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
         """Allocates the outputs that were not given, and returns all of them by name."""
         return self.runner(arguments, True)(arguments, None if stream is None else stream_handle(stream))
 
     def runner(self, arguments: Mapping[str, Any], allocating: bool) -> Runner:
-        values = tuple(arguments.values())
-        cell = _form_cell(tuple(arguments), tuple(map(type, values)))
-        if not cell:
-            cell.append(_Form(values))
-        form = cell[0]
-        signs = [sign(values[index]) for sign, index in form.signers]
-        key = (
-            form,
-            allocating,
-            _setting(b"CUDNNFE_CLUSTER_OVERLAP_MARGIN"),
-            _setting(b"FUSEMM_MAINLOOP"),
-            form.plain(values),
-            *signs,
-        )
+        signature = self._last_key_maker(arguments)
+        if signature is None:
+            cell = _key_maker_cell(tuple(arguments), tuple(map(type, arguments.values())))
+            if not cell:
+                cell.append(_key_maker(arguments))
+            self._last_key_maker, signature = cell[0], cell[0](arguments)
+        key = (signature, allocating, _setting(b"CUDNNFE_CLUSTER_OVERLAP_MARGIN"), _setting(b"FUSEMM_MAINLOOP"))
         try:
             runner = self._runners.get(key)
         except TypeError:  # Some argument is unhashable; the definition will say which.

@@ -17,7 +17,7 @@ class Runner(Protocol):
     def __call__(self, arguments: Mapping[str, Any], stream: int | None) -> dict[str, Any]: ...
 
 
-def picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+def _picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
     """`itemgetter`, but always giving a tuple."""
     return itemgetter(*keys) if len(keys) > 1 else lambda source: tuple(source[key] for key in keys)
 
@@ -27,7 +27,7 @@ class _Allocating:
         self.program, self.adapter, self.device = program, adapter, device
         self._names = [*program.given, *program.allocations]
         self._given, self._outputs = (
-            picker(program.given),
+            _picker(program.given),
             [(name, self._names.index(name)) for name in program.outputs],
         )
         self._allocators = [
@@ -59,7 +59,7 @@ class DeviceRunner(_Allocating):
         return [
             (
                 function(launch, self.lowering.target.arch),
-                picker([*map(self._names.index, launch.buffers.values())]),
+                _picker([*map(self._names.index, launch.buffers.values())]),
                 (*launch.sizes.values(),),
                 (*launch.scalars.items(),),
             )
@@ -68,7 +68,7 @@ class DeviceRunner(_Allocating):
 
     def __call__(self, arguments: Mapping[str, Any], stream: int | None) -> dict[str, Any]:
         ready = self._ready_stream()
-        if ready is not None and stream in (None, ready):
+        if ready is not None and (stream is None or stream == ready):
             return self._run(arguments, ready)
         with self.adapter.scope(self.device, stream, self._given(arguments)):
             return self._run(arguments, self.adapter.current_stream(self.device) if stream is None else stream)

@@ -25,8 +25,9 @@ class Fusion(Operation):
 
     def wrap(self, arguments: dict[str, Any]) -> TupleDict:
         """Takes a wrapper's `locals()`."""
-        outputs = self(arguments, arguments.pop("current_stream" if "current_stream" in arguments else "stream", None))
-        return TupleDict(self._blank | outputs)
+        stream = arguments.pop("current_stream" if "current_stream" in arguments else "stream", None)
+        outputs = self.runner(arguments, True)(arguments, None if stream is None else stream_handle(stream))
+        return TupleDict.over(self._blank, outputs)
 
 
 def stacked_weights(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from .layer import Layer, Options, Results, Shapes
 from .passes import Pass, Weight
 
 _ROUTING = {"sources": I32, "sorted_weights": F32, "places": I32}
+# Gathering costs a weight gradient about 10% on an H200. From this width on, a passing copy of the rows costs less.
+_WIDE_EXPERT = 2048
 
 
 def _expert_count(shapes: Shapes, options: Options) -> int:
@@ -57,13 +59,17 @@ def _forward(call: Call) -> None:
     p.combine(results, "places", top_k, p.view("y", (tokens, down.sizes[0])))
 
 
-def _through_down_bias(p: Pass, outgoing: View, rows: int, weight_gradient: View | None) -> None:
-    gathered = p.temporary("grad.rows", rows, outgoing.shape[1])
-    p.combine(p.compact_copy(outgoing, "grad.compact"), "sources", 1, gathered)
-    e = p.elementwise(rows, outgoing.shape[1])
-    p.sum_bias_gradient(e, "bias_down", e.load(gathered) * p.per_row(e, "sorted_weights"))
+def _sorted_copy(p: Pass, tokens: View, rows: int) -> View:
+    copy = p.temporary(f"{tokens.buffer}.sorted", rows, tokens.shape[1])
+    p.combine(p.compact_copy(tokens, f"{tokens.buffer}.compact"), "sources", 1, copy)
+    return copy
+
+
+def _through_down_bias(p: Pass, outgoing: View, weight_gradient: View | None) -> None:
+    e = p.elementwise(*outgoing.shape[:2])
+    p.sum_bias_gradient(e, "bias_down", e.load(outgoing) * p.per_row(e, "sorted_weights"))
     if weight_gradient:
-        e.add_row_sums(weight_gradient, e.load(gathered) * p.bias(e, "bias_down"))
+        e.add_row_sums(weight_gradient, e.load(outgoing) * p.bias(e, "bias_down"))
     e.finish()
 
 
@@ -77,13 +83,20 @@ def _backward(call: Call) -> None:
     if "expert_weights" in p.wanted:
         call.temporary("grad.sorted_weights", F32, (rows,), fill=0)
         by_row = call.vector("grad.sorted_weights", (F32,), (ROWS, rows))
-    pre_gradient = through_down_projection(p, Operand(outgoing, gather="sources"), rows, down, "sorted_weights", by_row)
-    if call.has("bias_down") and (by_row or "bias_down" in p.wanted):
-        _through_down_bias(p, outgoing, rows, by_row)
+    wide = down.sizes[1] >= _WIDE_EXPERT
+    biased = call.has("bias_down") and (by_row or "bias_down" in p.wanted)
+    sorted_outgoing = (
+        Operand(_sorted_copy(p, outgoing, rows)) if wide or biased else Operand(outgoing, gather="sources")
+    )
+    pre_gradient = through_down_projection(p, sorted_outgoing, rows, down, "sorted_weights", by_row)
+    if biased:
+        _through_down_bias(p, sorted_outgoing.values, by_row)
     if by_row:
         key = p.gradient("expert_weights")
         p.combine(by_row, "places", 1, View(key, call.array(key).dtype, (rows, 1, 1), (1, 1, 0)))
-    p.weight_gradient(up, Operand(pre_gradient), Operand(x, gather="sources"), rows)
+    if "w_up" in p.wanted:
+        sorted_x = Operand(_sorted_copy(p, x, rows)) if wide else Operand(x, gather="sources")
+        p.weight_gradient(up, Operand(pre_gradient), sorted_x, rows)
     if "x" in p.wanted:
         x_rows = p.temporary("grad.x_rows", rows, x.shape[1])
         p.input_gradient(pre_gradient, up, x_rows)

@@ -13,9 +13,13 @@ from .device import Facts
 SETTING = "FUSEMM_MAINLOOP"
 
 
+def _folder() -> Path:
+    return cache.directory() / "verdicts"
+
+
 def _path(gpu: Facts, mainloop: str) -> Path:
     key = hashlib.sha256(f"{gpu.name} {__version__} {mainloop}".encode() + cache.toolchain()).hexdigest()
-    return cache.directory() / "verdicts" / f"{key}.json"
+    return _folder() / f"{key}.json"
 
 
 def record(gpu: Facts, mainloop: str, passed: bool) -> None:

@@ -49,7 +49,7 @@ def _dense(fusion: str, inputs: str, place: Place, **options: Any) -> dict[str, 
 def _grouped(fusion: str, inputs: str, place: Place, pointers: bool = False, **options: Any) -> dict[str, Any]:
     ends = np.array([128, 128, 384, ROWS] if inputs != BF16 else [70, 70, 327, ROWS], np.int32)
     factors = 1 + _normal(4, dtype=F32, scale=0.2)
-    arguments = {} if fusion == "grouped_gemm" else {"sfa_tensor": None}
+    arguments: dict[str, Any] = {} if fusion == "grouped_gemm" else {"sfa_tensor": None}
     arguments |= _operands(inputs, 4) | {"padded_offsets": ends, "alpha_tensor": factors} | options
     arguments |= {"prob_tensor": _normal(ROWS, 1, 1, dtype=F32)}
     if inputs == "mxfp8":

@@ -28,7 +28,7 @@ def _compile(launch: Launch, arch: str) -> None:
 
 def precompile(arch: str, only: list[str] | None, mainloops: list[str] | None, jobs: int) -> None:
     """Every config is compiled, since sizes choose among them."""
-    possible, launches = ARCHITECTURES[arch].mainloops, {}
+    possible, launches = ARCHITECTURES[arch].mainloops, dict[Any, tuple[str, Launch]]()
     if set(mainloops or ()) - set(possible):
         raise ValueError(f"--mainloop must be {' or '.join(possible)} on {arch}")
     for mainloop in mainloops or possible[: 1 if arch == "sm_90a" else None]:

@@ -29,9 +29,11 @@ def _step_cycles(plan: GemmPlan, rows: float, live_rows: float, depth: float) ->
     """Of one stage of a tile, in a group of `rows`."""
     config = plan.config
     multiplying = live_rows * config.tile_n / 32 * CONFIGS[config]
+    if plan.kind == "ragged_rows" and config.tile_m == ATOM:  # No tile has an atom to skip, so clusters stay in step.
+        multiplying *= 0.97
     if config.pingpong:  # Over a long depth, blocks drift apart and stop sharing their operands in L2.
         multiplying *= 1 + min(depth, 16384) * 1e-6
-    loading = config.stage_bytes / _SM_BYTES_PER_CYCLE * (0.62 if rows > 1.5 * config.tile_m else 1)  # By multicast.
+    loading = config.stage_bytes / _SM_BYTES_PER_CYCLE * (0.57 if rows > 1.5 * config.tile_m else 1)  # By multicast.
     gathered = config.tile_m * plan.a.gather + config.tile_n * plan.b.gather
     if plan.kind == "ragged_rows":
         loading = max(loading, 4.75 * min(gathered, rows))

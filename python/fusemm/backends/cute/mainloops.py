@@ -49,7 +49,7 @@ def operand_dtype(step: Tiles, a: Operand, mainloop: str) -> tuple[str, bool]:
 
 
 def _blackwell(plan_with: PlanWith, hints: Hints) -> BlackwellGemm:
-    """An MMA tile of 256 rows is two blocks of one cluster. Widths are rounded up to what the operands' layout needs."""
+    """An MMA tile of 256 rows is two blocks of one cluster. Widths are rounded up as the layouts need."""
     widths = [hints.tile[1], ceil_div(hints.tile[1], 64) * 64, ceil_div(hints.tile[1], 128) * 128]
     plans = (plan_with(Config(tcgen05.ROWS, width, pingpong=False, cluster=1)) for width in widths)
     plan = next(plan for plan in plans if not plan.layout_objection())
