@@ -94,7 +94,7 @@ def main() -> int:
         parser.error("the benchmarks need a GPU")
     if args.jobs:
         jobs = [(name, index) for name in names for index, w in enumerate(SUITES[name][2]()) if w.name not in args.skip]
-        jobs.sort(key=lambda job: job[0] != "model")  # The slowest first.
+        jobs.sort(key=lambda job: job[0] not in ("model", "moe"))  # The slowest first.
         with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
             pool.map(importlib.import_module("benchmarks.__main__")._warm, jobs, chunksize=1)
     packages = ("nvidia-cutlass-dsl", "torch", "jax", "quack-kernels", "transformers")

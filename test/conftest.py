@@ -9,6 +9,8 @@ from libraries import library
 from fusemm.runtime import device
 
 HAS_GPU = device.count() > 0 and device.facts(0).capability in device.ARCHITECTURES
+if not HAS_GPU:  # `cutlass.jax` only compiles for the GPU that it believes to be there.
+    os.environ.setdefault("CUTE_DSL_ARCH", "sm_90a")
 
 
 def _libraries(*names):

@@ -87,10 +87,11 @@ def frame_bytes(cubin):
     return int.from_bytes(size, "little")
 
 
-def test_spills_would_be_noticed(tmp_path):
+def test_spills_would_be_noticed(tmp_path, monkeypatch):
     (launch,) = launches_of(partial(library("numpy").run, *FAMILIES["dense"]), B200)
-    compiler.build_object(launch, B200.arch, f"--keep-cubin --dump-dir {tmp_path} --ptxas-options=--maxrregcount=32")
-    assert frame_bytes(next(tmp_path.glob("*.cubin")).read_bytes()) > 0
+    monkeypatch.setattr(blackwell, "_EPILOGUE_REGISTERS", 32)
+    with pytest.raises(AssertionError, match="spilled"):
+        compiled_ptx(launch, B200, tmp_path)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)
@@ -152,7 +153,7 @@ def test_blackwell_follows_the_tile_and_the_cluster(tile, cluster, blocks, tmp_p
     ],
 )
 def test_blackwell_applies_block_scales_itself(name, kind, tmp_path):
-    (launch,) = blackwell_launch(name, "gemm_amax", k=384, mma_tiler_mn=(128, 256))
+    _fill_amax, launch = blackwell_launch(name, "gemm_amax", k=384, mma_tiler_mn=(128, 256))
     text = compiled_ptx(launch, B200, tmp_path)
     assert text.count(f"kind::{kind}") == tcgen05.STEPS and "tcgen05.cp" in text
 

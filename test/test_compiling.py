@@ -1,6 +1,5 @@
 """Kernels are found by keys that hold no sizes, in a cache that is safe to share."""
 
-import ctypes
 import logging
 import re
 import threading
@@ -104,8 +103,7 @@ ONE_PROCESS = """if True:
     if sys.argv[1] == "cpu":
         from fusemm.backends.cute.lowering import Lowering, Target
         from fusemm.fusions.dense_swiglu import SWIGLU
-        from fusemm.tools import precompile
-from fusemm.runtime import compiler
+        from fusemm.runtime import compiler
         compiler.function(Lowering(SWIGLU.program(case[1])[0].steps, Target("sm_90a", 132)).launches[0], "sm_90a")
     for kind in ("torch", "jax") * (sys.argv[1] == "cuda"):
         oracle.check(*case, libraries.library(f"{kind}-cuda").run(*case))
@@ -121,15 +119,7 @@ def test_processes_share_what_one_of_them_compiles(where, folder):
     assert count(216) == 0
 
 
-@pytest.fixture
-def xla_runtime():
-    """Without a GPU, CuTeDSL does not load the library that exporting for XLA links against."""
-    from cutlass.jax import find_cute_dsl_runtime_library
-
-    ctypes.CDLL(find_cute_dsl_runtime_library(), ctypes.RTLD_GLOBAL)
-
-
-def test_jax_lowers_for_a_gpu_once_for_all_shapes(xla_runtime, folder, caplog, monkeypatch):
+def test_jax_lowers_for_a_gpu_once_for_all_shapes(folder, caplog, monkeypatch):
     from fusemm.jax import launches, programs
 
     monkeypatch.setattr(launches, "_custom_calls", {})

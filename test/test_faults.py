@@ -310,7 +310,7 @@ def behind_slow_work(stream, tensor):
     late = torch.full_like(tensor, torch.nan)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        torch.cuda._sleep(200_000_000)
+        torch.cuda._sleep(1_500_000_000)
         return late.copy_(tensor)
 
 
@@ -370,7 +370,7 @@ def test_warm_calls_do_not_synchronise():
     tensors = {name: lib.array(x).requires_grad_(name != "expert_ids") for name, x in plain.inputs("moe")[0].items()}
     for warm in (False, False, True):  # The first use of each of torch's own kernels waits for the device.
         torch.cuda.synchronize()
-        torch.cuda._sleep(1_000_000_000 * warm)
+        torch.cuda._sleep(3_000_000_000 * warm)
         fusemm.grouped_gemm_glu_wrapper_sm100(**values)
         fusemm.moe(**tensors).sum().backward()
     assert not torch.cuda.current_stream().query()

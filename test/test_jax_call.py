@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cutlass import cute
-from test_compiling import xla_runtime  # noqa: F401
 
 import fusemm
 
@@ -52,7 +51,7 @@ every_form = pytest.mark.parametrize("form", ["plain", "specs", "aliased"])
 
 
 @every_form
-def test_the_function_sees_its_outputs_in_order_and_with_their_specs(xla_runtime, form):  # noqa: F811
+def test_the_function_sees_its_outputs_in_order_and_with_their_specs(form):
     traced.clear()
     text = jax.jit(make(form)).trace(jnp.ones(8)).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("output_operand_alias<") == 2 and traced[0] == (cutlass.Float32, (8, 1), (8,))

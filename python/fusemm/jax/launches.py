@@ -23,12 +23,17 @@ from ..runtime import cache
 from ..runtime.compiler import TRACING
 
 _LOW_BITS = 30
-_custom_calls: dict[Any, tuple[str, dict[str, bytes]]] = {}
+_custom_calls: dict[Any, tuple[str, dict[str, bytes | int]]] = {}
 _lock = threading.Lock()
 
 
 def _carrier(number: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((0, number >> _LOW_BITS, number & (2**_LOW_BITS - 1)), np.uint8)
+
+
+def _plain(attribute: Any) -> int | str:
+    """A setting of the custom call, as JSON can hold it."""
+    return attribute.value if isinstance(attribute, ir.IntegerAttr) else ir.StringAttr(attribute).value_bytes.hex()
 
 
 def _build(signature: Any, places: tuple[int, ...], inputs: int, outputs: int, aliases: Any, arch: str) -> bytes:
@@ -58,10 +63,7 @@ def _build(signature: Any, places: tuple[int, ...], inputs: int, outputs: int, a
 
     def visit(operation: Any) -> Any:
         if operation.name == "stablehlo.custom_call" and "mhlo.backend_config" in operation.attributes:
-            settings = {
-                item.name: ir.StringAttr(item.attr).value_bytes.hex()
-                for item in operation.attributes["mhlo.backend_config"]
-            }
+            settings = {item.name: _plain(item.attr) for item in operation.attributes["mhlo.backend_config"]}
             found.append((ir.StringAttr(operation.attributes["call_target_name"]).value, settings))
         return ir.WalkResult.ADVANCE
 
@@ -72,12 +74,15 @@ def _build(signature: Any, places: tuple[int, ...], inputs: int, outputs: int, a
     return json.dumps(custom_call).encode()
 
 
-def _custom_call(*key: Any) -> tuple[str, dict[str, bytes]]:
+def _custom_call(*key: Any) -> tuple[str, dict[str, bytes | int]]:
     with _lock:
         if key not in _custom_calls:
             register_ffi()
             target, settings = json.loads(cache.fetch(f"{key!r} in JAX {jax.__version__}", lambda: _build(*key)))
-            _custom_calls[key] = target, {name: bytes.fromhex(text) for name, text in settings.items()}
+            _custom_calls[key] = (
+                target,
+                {name: x if isinstance(x, int) else bytes.fromhex(x) for name, x in settings.items()},
+            )
         return _custom_calls[key]
 
 

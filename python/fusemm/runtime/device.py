@@ -61,6 +61,7 @@ def facts(number: int) -> Facts:
 
 @cache
 def _primary_context(number: int) -> Any:
+    facts(number)  # Starts the driver, and checks that there is such a device.
     return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(number))))
 
 

@@ -21,7 +21,7 @@ from ...formats.layouts import ATOM_BYTES, ceil_div
 from . import instructions as isa
 from . import tcgen05
 from .barriers import Stages
-from .dsl import Scalar, least, loop, ptx, quotient, shared_base, when
+from .dsl import Scalar, branches, least, loop, ptx, quotient, shared_base, when
 from .epilogue_driver import EpilogueDriver, store_maps
 from .fragments import Fragment
 from .kernel import Footprint, Geometry
@@ -30,7 +30,8 @@ from .plan import CONSUMER_WARPS, CONTROL_BYTES, LINE_BYTES, MAX_STAGES, SHARED_
 from .scheduler import Scheduler, Tile
 
 _LOAD_WARP, _MMA_WARP = CONSUMER_WARPS, CONSUMER_WARPS + 1
-_THREADS = (CONSUMER_WARPS + 2) * isa.WARP
+_THREADS = (CONSUMER_WARPS + 4) * isa.WARP  # Registers move between whole warpgroups, so two warps idle.
+_EPILOGUE_REGISTERS, _OTHER_REGISTERS = 232, 40
 
 
 def _require(holds: bool, problem: str) -> None:
@@ -100,12 +101,15 @@ class BlackwellGemm:
         self._synchronize()
         memory = isa.load_shared(control + 512)[0]
         isa.await_earlier_kernels()
-        with when(warp == _LOAD_WARP):
-            self._load(args, stages)
-        with when(warp == _MMA_WARP):
-            self._multiply(args, stages, results, memory)
-        with when(warp < CONSUMER_WARPS):
-            self._finish(args, results, memory, warp)
+        for finishing in branches(warp < CONSUMER_WARPS):
+            isa.set_registers(_EPILOGUE_REGISTERS if finishing else _OTHER_REGISTERS)
+            if finishing:
+                self._finish(args, results, memory, warp)
+                continue
+            with when(warp == _LOAD_WARP):
+                self._load(args, stages)
+            with when(warp == _MMA_WARP):
+                self._multiply(args, stages, results, memory)
         self._synchronize()
         with when(warp == _MMA_WARP):
             tcgen05.free(memory)

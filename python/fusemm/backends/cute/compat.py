@@ -38,6 +38,11 @@ def if_else(condition: Any) -> Any:
     return scf.IfOp(condition, [], **{keyword: True})
 
 
+def cache_policy(bits: int) -> Any:
+    """As a run-time value, since 4.5 cannot take a constant here."""
+    return cutlass.Int64(cutlass.Int64(bits).ir_value())
+
+
 def atomicrmw(op: Any, ptr: Any, a: Any, *, loc: Any = None, ip: Any = None, **options: Any) -> Any:
     """`nvvm.atomicrmw`, which in 4.5 wants its result's type first. Every atomic goes through here."""
     leading = {"res": a.type} if "res" in _parameters(nvvm.atomicrmw, "nvvm.atomicrmw") else {}

@@ -72,11 +72,11 @@ class HopperGemm:
         producer_registers, consumer_registers = (56, 224) if plan.gathers else (40, 232)
         for producing in branches(warp < 4):
             if producing:
-                ptx(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
+                isa.set_registers(producer_registers)
                 with when(warp < (4 if plan.gathers else 1)):
                     self._produce(args, records, stages, warp)
             else:
-                ptx(f"setmaxnreg.inc.sync.aligned.u32 {consumer_registers};")
+                isa.set_registers(consumer_registers)
                 self._consume(args, records, stages, warp - 4)
 
     def _stage_count(self, tile: Tile) -> Scalar:

@@ -66,6 +66,11 @@ def sync_cluster(blocks: int) -> None:
     ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" if blocks > 1 else "bar.sync 0;")
 
 
+def set_registers(count: int) -> None:
+    """For a whole warpgroup of a block of three, whose threads start with 168 each."""
+    ptx(f"setmaxnreg.{'inc' if count > 168 else 'dec'}.sync.aligned.u32 {count};")
+
+
 def arrive_threads(barrier: Scalar, threads: int) -> None:
     ptx(f"bar.arrive $0, {threads};", barrier)
 

@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
-from .compat import AddressSpace
+from .compat import AddressSpace, cache_policy
 from .dsl import Scalar
 
 TensorMap = tuple[Any, Any]  # The copy atom, and the tensor of its coordinates.
@@ -53,7 +53,7 @@ class Box:
             atom, 0, cute.make_layout(1), cute.group_modes(sX, 0, 2), cute.group_modes(gX, 0, 2)
         )
         if self.op == "store":
-            cute.copy(atom, tXsX, tXgX, cache_policy=Int64(_EVICT_FIRST))
+            cute.copy(atom, tXsX, tXgX, cache_policy=cache_policy(_EVICT_FIRST))
             return
         receivers = {"mcast_mask": Int16(mask)} if self.op == "multicast" else {}
         done = cute.make_ptr(Int64, barrier, AddressSpace.smem, assumed_align=8)
