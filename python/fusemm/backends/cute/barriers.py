@@ -1,9 +1,11 @@
 """The two rings in shared memory that join a producer to its consumers: operand stages, and tile records."""
 
+from collections.abc import Iterator
+
 from cutlass import Int32
 
 from . import instructions as isa
-from .dsl import Scalar, Var, loop, ptx, quotient, select, when
+from .dsl import Scalar, Var, loop, ptx, quotient, repeat_while, select, when
 from .plan import CONTROL_BYTES, MAX_STAGES
 from .scheduler import Tile
 
@@ -27,8 +29,8 @@ class Records:
 
     bytes = _RECORDS * (_RECORD_BYTES + 8)
 
-    def __init__(self, address: Scalar) -> None:
-        self._address = address
+    def __init__(self, address: Scalar, publishing_thread: int = 0) -> None:
+        self._address, self._publisher = address, publishing_thread
         self.count = Var(0)
 
     def initialize(self) -> None:
@@ -45,23 +47,29 @@ class Records:
     def publish(self, tile: Tile | None) -> None:
         record, barrier = self._slot()
         fields = [-1] * 8 if tile is None else [*tile, 0]
-        with when(isa.thread_index() == 0):
+        with when(isa.thread_index() == self._publisher):
             isa.store_shared(record, fields[:4])
             isa.store_shared(record + 16, fields[4:])
             ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier)
-        self.advance()
+        self._advance()
 
-    def has_next(self) -> Scalar:
+    def each(self) -> Iterator[Tile]:
+        """A consumer's run-time loop over the tiles."""
+        for _ in repeat_while(self._has_next):
+            yield self._read()
+            self._advance()
+
+    def _has_next(self) -> Scalar:
         record, barrier = self._slot()
         _wait(barrier, quotient(self.count.get(), _RECORDS) & 1)
         return isa.shuffle(isa.load_shared(record)[0], 0) >= 0
 
-    def read(self) -> Tile:
+    def _read(self) -> Tile:
         record, _ = self._slot()
         fields = isa.load_shared(record, count=4) + isa.load_shared(record + 16, count=4)
         return Tile(*(isa.shuffle(field, 0) for field in fields[:7]))
 
-    def advance(self) -> None:
+    def _advance(self) -> None:
         self.count.set(self.count.get() + 1)
 
 

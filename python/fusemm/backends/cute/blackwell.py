@@ -1,7 +1,7 @@
 """The Blackwell GEMM: persistent, with its accumulators in tensor memory. UNVERIFIED: compiled, but never run.
 
-Warps 0 to 7 run the epilogue, a strip each. Warp 8 loads by TMA, and one thread of warp 9 issues the MMAs. All of them
-run the scheduler, whose tile is the cluster's. Blocks of one cluster row share A by multicast, and of one column B.
+Warps 0 to 7 run the epilogue, a strip each. Warp 8 loads by TMA, and one thread of warp 9 issues the MMAs. The loader
+runs the scheduler, whose tile is the cluster's. Blocks of one cluster row share A by multicast, and of one column B.
 Each block issues its own 128-row MMAs; the paired form of the instruction is not used.
 
   stage full          one arrival with the TMA bytes
@@ -20,7 +20,7 @@ from ...epilogue.formula import RUN
 from ...formats.layouts import ATOM_BYTES, ceil_div
 from . import instructions as isa
 from . import tcgen05
-from .barriers import Stages
+from .barriers import Records, Stages
 from .dsl import Scalar, branches, least, loop, ptx, quotient, shared_base, when
 from .epilogue_driver import EpilogueDriver, store_maps
 from .fragments import Fragment
@@ -92,24 +92,26 @@ class BlackwellGemm:
 
     def run(self, args: Mapping[str, Any]) -> None:
         warp, control = isa.warp_index(), shared_base() + self.plan.control_offset
+        records, control = Records(control, _LOAD_WARP * isa.WARP), control + Records.bytes
         stages, results = Stages(control, self.plan.stages, self.blocks), Stages(control + 256, self.accumulators, 1)
         with when(warp == _MMA_WARP):
+            records.initialize()
             stages.initialize(producers=1, consumers=1)
             results.initialize(producers=1, consumers=CONSUMER_WARPS)
             ptx("fence.mbarrier_init.release.cluster;")
-            tcgen05.allocate(control + 512)
+            tcgen05.allocate(control + 320)
         self._synchronize()
-        memory = isa.load_shared(control + 512)[0]
+        memory = isa.load_shared(control + 320)[0]
         isa.await_earlier_kernels()
         for finishing in branches(warp < CONSUMER_WARPS):
             isa.set_registers(_EPILOGUE_REGISTERS if finishing else _OTHER_REGISTERS)
             if finishing:
-                self._finish(args, results, memory, warp)
+                self._finish(args, records, results, memory, warp)
                 continue
             with when(warp == _LOAD_WARP):
-                self._load(args, stages)
+                self._load(args, records, stages)
             with when(warp == _MMA_WARP):
-                self._multiply(args, stages, results, memory)
+                self._multiply(records, stages, results, memory)
         self._synchronize()
         with when(warp == _MMA_WARP):
             tcgen05.free(memory)
@@ -130,11 +132,12 @@ class BlackwellGemm:
                 row=tile.row + down * tcgen05.ROWS, column=tile.column + across * self.plan.tile_columns
             )
 
-    def _load(self, args: Mapping[str, Any], stages: Stages) -> None:
+    def _load(self, args: Mapping[str, Any], records: Records, stages: Stages) -> None:
         plan, (down, across), (height, width) = self.plan, self._place(), self.cluster
         same_row, same_column = sum(1 << height * i for i in range(width)), 2**height - 1
         sharing = (True, across, Int32(same_row) << down), (True, down, Int32(same_column) << height * across)
         for tile in self._tiles(args):
+            records.publish(tile)
             for loaders in self.passes:
                 sides = begin_pass(plan, loaders, args, tile, sharing)
                 for step in loop(0, pass_stages(plan, tile)):
@@ -146,6 +149,7 @@ class BlackwellGemm:
                     if plan.a.scales:
                         self._load_scales(args, tile, step, stage + plan.config.stage_bytes, stages.full)
                     stages.advance()
+        records.publish(None)
         stages.drain()
 
     def _load_scales(self, args: Mapping[str, Any], tile: Tile, step: Scalar, shared: Scalar, barrier: Scalar) -> None:
@@ -161,9 +165,9 @@ class BlackwellGemm:
                     source = (line * Int64(depth) + Int64(least(step * deep + atom, depth - 1))) * ATOM_BYTES
                     ptx(text, shared + (atom * across + number) * ATOM_BYTES, args[f"{name}.scales"] + source, barrier)
 
-    def _multiply(self, args: Mapping[str, Any], stages: Stages, results: Stages, memory: Scalar) -> None:
+    def _multiply(self, records: Records, stages: Stages, results: Stages, memory: Scalar) -> None:
         plan, scales = self.plan, memory + self.accumulators * self.plan.config.tile_n
-        for tile in self._tiles(args):
+        for tile in records.each():
             results.await_empty()
             accumulator = memory + results.index.get() * plan.config.tile_n
             for step in loop(0, pass_stages(plan, tile) * len(self.passes)):
@@ -181,12 +185,12 @@ class BlackwellGemm:
                 tcgen05.commit(results.full)
             results.advance()
 
-    def _finish(self, args: Mapping[str, Any], results: Stages, memory: Scalar, warp: Scalar) -> None:
+    def _finish(self, args: Mapping[str, Any], records: Records, results: Stages, memory: Scalar, warp: Scalar) -> None:
         plan = self.plan
         strip = 2 * (warp & 3) + (warp >> 2)  # A warp can only read the quarter of the lanes that its number gives.
         shared = shared_base() + plan.epilogue_offset
         driver = EpilogueDriver(plan.epilogue, plan.staging, args, shared, strip, CONSUMER_WARPS, plan.tile_columns)
-        for tile in self._tiles(args):
+        for tile in records.each():
             finish = driver.begin(tile, [0], strip * STRIP)
             first = memory + (strip * STRIP << 16) + results.index.get() * plan.config.tile_n
 

@@ -17,7 +17,7 @@ from cutlass import Int32, cute
 from . import instructions as isa
 from . import tma, wgmma
 from .barriers import Records, Stages
-from .dsl import Scalar, Var, branches, loop, ptx, quotient, repeat_while, shared_base, when
+from .dsl import Scalar, Var, branches, loop, ptx, quotient, shared_base, when
 from .epilogue_driver import EpilogueDriver, store_maps
 from .fragments import Fragment, from_accumulator
 from .kernel import Footprint, Geometry
@@ -135,15 +135,13 @@ class HopperGemm:
         if config.pingpong:
             with when(warpgroup == 1):
                 isa.arrive_threads(_TURN_BARRIER, _CONSUMER_THREADS)
-        for _ in repeat_while(records.has_next):
-            tile = records.read()
+        for tile in records.each():
             for mine in branches((records.count.get() & 1) == warpgroup) if config.pingpong else [True]:
                 if mine:
                     finish = driver.begin(tile, atom_rows, (warp & 3) * STRIP)
                     finish(self._multiply(tile, stages, atom_rows, warpgroup))
                 else:
                     stages.skip(self._stage_count(tile))
-            records.advance()
         driver.close()
 
     def _multiply(
