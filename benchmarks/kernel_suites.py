@@ -9,8 +9,8 @@ from torch.nn.functional import grouped_mm, silu
 import fusemm
 from fusemm.engine.call import Call
 from fusemm.engine.operation import Operation
-from fusemm.epilogue.activations import silu as silu_curve
 from fusemm.formats.dtypes import BF16, HALF
+from fusemm.formula.activations import silu as silu_curve
 from fusemm.fusions.gradients import dprob_view
 from fusemm.fusions.products import grouped_product
 from fusemm.fusions.results import store_result

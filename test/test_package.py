@@ -85,10 +85,19 @@ RESTRICTED = {
     "torch": ("torch/", "tensor_adapter/"),
     "jax": ("jax/", "tensor_adapter/"),
     "transformers": ("torch/transformers",),
-    "cutlass.cute": ("backends/cute/", "runtime/", "jax/"),
+    "cutlass.cute": ("backends/cute/", "runtime/", "jax/", "raw/", "pushpull/kernels"),
     "cutlass._mlir": ("backends/cute/dsl", "backends/cute/compat"),
     "fusemm.fusions": ("fusions/",),
-    "fusemm.backends": ("backends/", "runtime/", "engine/runners", "jax/", "tools/", "__main__"),
+    "fusemm.backends": (
+        "backends/",
+        "runtime/",
+        "engine/runners",
+        "jax/",
+        "tools/",
+        "raw/",
+        "pushpull/kernels",
+        "__main__",
+    ),
     "fusemm.backends.cute.hopper": ("backends/cute/mainloops",),
     "fusemm.backends.cute.wgmma": ("backends/cute/hopper", "backends/cute/tcgen05"),
     "cutlass._mlir.dialects.nvvm": ("backends/cute/compat",),
@@ -102,8 +111,8 @@ def test_imports_point_one_way():
         for name in imports(path):
             for module, allowed in RESTRICTED.items():
                 assert not f"{name}.".startswith(f"{module}.") or place.startswith(allowed), f"{place} imports {name}"
-            if place.startswith(("epilogue/", "formats/")) and name.startswith("fusemm."):
-                assert name.startswith(("fusemm.epilogue", "fusemm.formats")), f"{place} imports {name}"
+            if place.startswith(("formula/", "formats/")) and name.startswith("fusemm."):
+                assert name.startswith(("fusemm.formula", "fusemm.formats")), f"{place} imports {name}"
             if place == "backends/cute/scheduler.py":
                 assert not re.search("epilogue|formula|plan", name), f"{place} imports {name}"
 

@@ -80,11 +80,13 @@ _EXPORTS = {
         "gemm_proj_rope_mxfp8_wrapper_sm100",
         "gemm_proj_rope_mxfp8_jax_sm100",
     ),
+    "fusions.custom": ("epilogue",),
+    "raw.api": ("kernel",),
     "layers.activation": ("Activation",),
     "layers.api": ("linear", "mlp", "moe"),
     "quantization": ("QuantizedTensor", "dequantize", "quantize"),
 }
-_MODULES = ("api_base", "datatypes", "jax", "tensor_adapter", "torch")
+_MODULES = ("api_base", "datatypes", "formula", "jax", "pushpull", "tensor_adapter", "torch")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal
 
-from ..epilogue import values as ops
-from ..epilogue.formula import Formula, Pairing, Part
-from ..epilogue.values import Node, Value
 from ..formats.dtypes import F32, FP4, U8, WIDE, byte_size
 from ..formats.layouts import COLUMNS, ROWS
+from ..formula import values as ops
+from ..formula.record import RUN, Formula, Pairing, Part
+from ..formula.values import Node, Value
 from .call import GROUPS, LATE, Call
 from .program import Fill, Operand, Problem, Tiles, Triple, View
 
@@ -48,6 +48,8 @@ class Epilogue:
         return ops.interleave(wide) if self._gate_layout == "pairs" else wide
 
     def _parts(self, wide: bool) -> list[Part]:
+        if wide and self._gate_layout == "blocks32" and self.problem.columns % RUN:
+            self.call.fail("gate_layout", f"'blocks32' needs a multiple of 32 columns, got {self.problem.columns}")
         pairing: Pairing = "halves" if self._gate_layout == "halves" else "runs"
         return [Part(pairing, 0), Part(pairing, 1)] if wide else [Part()]
 

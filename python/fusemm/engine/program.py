@@ -1,12 +1,12 @@
 """A program: the steps of one call over named buffers. It holds sizes and strides, but no data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from ..epilogue.formula import Formula, Pairing
 from ..formats.dtypes import BITS
 from ..formats.layouts import COLUMNS, STRIDED, Layout, Periodic
+from ..formula.record import Formula, Pairing
 
 Kind = Literal["dense", "ragged_rows", "ragged_depth"]
 Triple = tuple[int, int, int]
@@ -131,7 +131,20 @@ class Combine:
     target: View
 
 
-Step = Tiles | Fill | Route | Combine
+@dataclass(frozen=True)
+class Custom:
+    """A user's kernel. `host`, if there is one, takes `arrays`, `scalars` and `others` in the kernel's order."""
+
+    kernel: Any
+    arrays: Mapping[str, Any]  # Each one's `ArrayInfo`.
+    outputs: tuple[str, ...]
+    sizes: dict[str, int]
+    scalars: Mapping[str, float | None]
+    others: Mapping[str, Any]
+    host: Callable[..., None] | None
+
+
+Step = Tiles | Fill | Route | Combine | Custom
 
 
 class Buffer(NamedTuple):

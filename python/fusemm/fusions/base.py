@@ -57,15 +57,13 @@ class FusionAPI(APIBase):
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         super().__init__()
         warn_experimental_api_once(self._logger, type(self).__name__)
-        parameters = inspect.signature(self.execute).parameters
         self._options: dict[str, Any] = {}
         self._samples: dict[str, Any] = {}
         self._sample_names: dict[str, str] = {}
         self._adapters = {}
         for name, value in arguments.items():
             if name.startswith("sample_"):
-                short = name.removeprefix("sample_")
-                key = short if short in parameters else f"{short}_tensor"
+                key = self._execute_name(name.removeprefix("sample_"))
                 adapter = self._adapters[key] = adapter_for(value)
                 self._sample_names[key] = f"{name} ({key})"
                 self._samples[key] = (
@@ -73,6 +71,9 @@ class FusionAPI(APIBase):
                 )
             elif name not in ("self", "__class__"):
                 self._options[name] = value
+
+    def _execute_name(self, sample: str) -> str:
+        return sample if sample in inspect.signature(self.execute).parameters else f"{sample}_tensor"
 
     def _check_weight_mode(self) -> None:
         dense = self._samples.get("b_tensor") is not None

@@ -5,10 +5,10 @@ import cutlass
 from ..api_base import TupleDict
 from ..engine.call import Call
 from ..engine.epilogue import Epilogue
-from ..epilogue.activations import squared_relu
-from ..epilogue.values import Value
 from ..formats.dtypes import BF16, F32, FP4, FP8, WIDE
 from ..formats.layouts import COLUMNS
+from ..formula.activations import squared_relu
+from ..formula.values import Value
 from .base import Array, DType, Fusion, FusionAPI, Pair, Stream
 from .products import NARROW, Scaling, dense_product, input_dtype
 from .results import quantizes, store_amax, store_quantized, store_result

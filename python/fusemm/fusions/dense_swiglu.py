@@ -4,9 +4,9 @@ import cutlass
 
 from ..api_base import TupleDict
 from ..engine.call import Call
-from ..epilogue.activations import silu
 from ..formats.dtypes import BF16, E8M0, F16, F32, FP4, FP8, I8, U8, WIDE
 from ..formats.layouts import COLUMNS
+from ..formula.activations import silu
 from .base import Array, DType, Fusion, FusionAPI, Pair, Stream
 from .products import NARROW, Scaling, dense_product, input_dtype
 from .results import quantizes, store_amax, store_quantized, store_result

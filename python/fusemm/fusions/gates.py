@@ -1,9 +1,9 @@
 """The catalogue's gated activations, with their constants read from a call."""
 
 from ..engine.epilogue import Epilogue
-from ..epilogue import activations
-from ..epilogue.activations import Curve
-from ..epilogue.values import Value
+from ..formula import activations
+from ..formula.activations import Curve
+from ..formula.values import Value
 
 GATED = ("swiglu", "geglu", "situglu")
 

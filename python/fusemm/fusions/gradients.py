@@ -3,9 +3,9 @@
 from ..engine.call import GROUPS
 from ..engine.epilogue import Epilogue
 from ..engine.program import View
-from ..epilogue.values import Value
 from ..formats.dtypes import BF16, F32, FP8, HALF, WIDE
 from ..formats.layouts import COLUMNS
+from ..formula.values import Value
 from .products import Scaling, input_dtype
 from .results import quantizes, reject_scaled_options, store_amax, store_both_ways
 

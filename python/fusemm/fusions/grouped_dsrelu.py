@@ -4,8 +4,8 @@ import cutlass
 
 from ..api_base import TupleDict
 from ..engine.call import Call
-from ..epilogue.activations import squared_relu
 from ..formats.layouts import ROWS
+from ..formula.activations import squared_relu
 from . import workspaces
 from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream, stacked_weights
 from .gradients import SAVED, add_bias_gradient, dprob_view, store_gradient

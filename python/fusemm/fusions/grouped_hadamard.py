@@ -8,12 +8,12 @@ from ..api_base import TupleDict
 from ..engine.call import Call
 from ..engine.epilogue import Epilogue
 from ..engine.program import View
-from ..epilogue import blocks
-from ..epilogue.activations import silu
-from ..epilogue.blocks import HADAMARD_SIZE
-from ..epilogue.values import Value, block_max, clamp, minimum, round_to, swap, where
 from ..formats.dtypes import BF16, E4M3, FLOAT32_MAX, FP4, U8, WIDE
 from ..formats.layouts import COLUMNS, ROWS, GroupAtoms, GroupAtomViews, GroupTransposed, XorDiagonal, round_up
+from ..formula import blocks
+from ..formula.activations import silu
+from ..formula.blocks import HADAMARD_SIZE
+from ..formula.values import Value, block_max, clamp, minimum, round_to, swap, where
 from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream
 from .gates import GATED, activate, pre_activation
 from .products import NARROW, Scaling, grouped_product

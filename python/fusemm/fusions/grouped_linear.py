@@ -5,8 +5,8 @@ import cutlass
 from ..api_base import TupleDict
 from ..engine.call import Call
 from ..engine.epilogue import Epilogue
-from ..epilogue.values import Operand, Value
 from ..formats.dtypes import BF16, FP8, HALF, WIDE
+from ..formula.values import Operand, Value
 from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream, stacked_weights
 from .products import NARROW, grouped_product, input_dtype, reject_discrete_options
 from .results import ANY_OUTPUT, quantizes, store_amax, store_both_ways, store_result

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..engine.call import Call, scale_view
-from ..engine.epilogue import Epilogue
+from ..engine.epilogue import Epilogue, GateLayout
 from ..engine.program import Hints, Operand, Problem, View
 from ..formats.dtypes import E4M3, E5M3, E8M0, F16, F32, FP4, FP8, I8, I32, U8
 from ..formats.layouts import atom_counts
@@ -82,13 +82,10 @@ def _scales(call: Call, name: str, values: View, scaling: Scaling | None) -> Vie
     return scaling and call.scales(name, scaling.stored, scaling.dtype, values.shape, scaling.block)
 
 
-def _columns(call: Call, name: str, weight_rows: int, gated: bool, wide_product: bool) -> int:
-    multiple = (64 if wide_product else 32) if gated else 1
+def _columns(call: Call, name: str, weight_rows: int, gated: bool, wide_product: bool, gate_layout: GateLayout) -> int:
+    multiple = (32 if gated and gate_layout == "blocks32" else 1) * (1 + wide_product)
     if weight_rows % multiple:
-        call.fail(
-            name,
-            f"shape mismatch: N must be a multiple of {multiple}, as gate and up alternate in 32s; got {weight_rows}",
-        )
+        call.fail(name, f"shape mismatch: N must be a multiple of {multiple} to hold gate and up; got {weight_rows}")
     return weight_rows // (1 + wide_product)
 
 
@@ -97,7 +94,7 @@ def _pin(call: Call, name: str, **sizes: int) -> None:
 
 
 def dense_product(
-    call: Call, dtypes: Sequence[str], *, scaled: bool = True, gated: bool = False
+    call: Call, dtypes: Sequence[str], *, scaled: bool = True, gated: bool = False, gate_layout: GateLayout = "blocks32"
 ) -> tuple[Epilogue, Scaling | None]:
     a, scaling, nibbles = _read_a(call, dtypes, scaled, None)
     check_hints(call, (F32, F16) if not scaling and a.values.dtype in (F16, *FP8) else (F32,))
@@ -105,8 +102,15 @@ def dense_product(
     b = call.matrix("b_tensor", [a.values.dtype], (None, depth, batch), nibbles=nibbles)
     _pin(call, "a_tensor", M=rows, K=depth, L=batch)
     _pin(call, "b_tensor", N=b.shape[0])
-    problem = Problem("dense", rows, _columns(call, "b_tensor", b.shape[0], gated, gated), batch, depth)
-    return Epilogue(call, problem, a, Operand(b, _scales(call, "sfb_tensor", b, scaling)), wide_product=gated), scaling
+    problem = Problem("dense", rows, _columns(call, "b_tensor", b.shape[0], gated, gated, gate_layout), batch, depth)
+    return Epilogue(
+        call,
+        problem,
+        a,
+        Operand(b, _scales(call, "sfb_tensor", b, scaling)),
+        wide_product=gated,
+        gate_layout=gate_layout,
+    ), scaling
 
 
 def read_ends(call: Call, name: str) -> int:
@@ -137,7 +141,8 @@ def _discrete_weights(call: Call, a: View, groups: int, scaling: Scaling | None)
 
 
 def grouped_product(
-    call: Call, dtypes: Sequence[str], *, gated: bool = False, backward: bool = False
+    call: Call, dtypes: Sequence[str], *, gated: bool = False, backward: bool = False,
+    gate_layout: GateLayout = "blocks32",
 ) -> tuple[Epilogue, Scaling | None]:
     a, scaling, nibbles = _read_a(call, dtypes, True, 1)
     check_hints(call)
@@ -158,14 +163,14 @@ def grouped_product(
     _pin(call, "a_tensor", K=depth)
     _pin(call, b.values.buffer, N=b.values.shape[0])
     columns = _columns(
-        call, "b_tensor" if call.has("b_tensor") else "n", b.values.shape[0], gated, gated and not backward
+        call, "b_tensor" if call.has("b_tensor") else "n", b.values.shape[0], gated, gated and not backward, gate_layout
     )
     problem = Problem("ragged_rows", rows, columns, groups, depth, "padded_offsets")
     if call.flag("use_single_group_runtime_offsets"):
         if groups != 1:
             call.fail("use_single_group_runtime_offsets", f"needs exactly one expert, got {groups}")
         problem = problem._replace(kind="dense", ends=None)
-    return Epilogue(call, problem, a, b, wide_product=gated and not backward), scaling
+    return Epilogue(call, problem, a, b, wide_product=gated and not backward, gate_layout=gate_layout), scaling
 
 
 def input_dtype(epilogue: Epilogue) -> str:

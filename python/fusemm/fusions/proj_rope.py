@@ -4,10 +4,10 @@ from ..api_base import TupleDict
 from ..engine.call import Call
 from ..engine.epilogue import Epilogue
 from ..engine.program import Operand, Problem, View
-from ..epilogue import blocks
-from ..epilogue.values import column_phase, pair, round_to, unpair, unzip, where
 from ..formats.dtypes import BF16, E4M3, E8M0, U8
 from ..formats.layouts import COLUMNS, ROWS, Layout, Periodic, ceil_div
+from ..formula import blocks
+from ..formula.values import column_phase, pair, round_to, unpair, unzip, where
 from .base import Array, Fusion, FusionAPI, Stream
 
 HEAD, ROTARY, BLOCK = 192, 64, 32

@@ -6,10 +6,10 @@ from dataclasses import replace
 from ..engine.call import GROUPS, padded_depth
 from ..engine.epilogue import Epilogue
 from ..engine.program import View
-from ..epilogue import blocks
-from ..epilogue.values import Value
 from ..formats.dtypes import F32, FP4, FP8, WIDE
 from ..formats.layouts import ATOM_ROWS, COLUMNS, ROWS, GroupAtoms, round_up
+from ..formula import blocks
+from ..formula.values import Value
 from .products import Scaling
 
 ANY_OUTPUT = (*WIDE, *FP8, FP4)

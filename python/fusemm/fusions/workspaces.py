@@ -7,9 +7,9 @@ from ..engine.call import GROUPS, Call
 from ..engine.epilogue import Epilogue, zero
 from ..engine.operation import Operation
 from ..engine.program import Problem, View
-from ..epilogue.values import row_in_group, where
 from ..formats.dtypes import BF16, F32, WIDE
 from ..formats.layouts import COLUMNS, ROWS, Layout, ceil_div
+from ..formula.values import row_in_group, where
 from .base import Array, Pair, Stream
 from .products import read_ends
 

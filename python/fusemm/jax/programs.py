@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backends.cute.lowering import Lowering
 from ..backends.host import evaluator
-from ..engine.program import Program, Tiles
+from ..engine.program import Custom, Program, Tiles
 from ..formats.dtypes import FP4, U8
 from ..runtime.compiler import lower_for_device
 from . import launches
@@ -76,7 +76,9 @@ def _first_gpu() -> Any:
 class XlaRunner:
     def __init__(self, program: Program, idle_clusters: int, device_type: str | None) -> None:
         self.program, self._idle_clusters, self._device_type = program, idle_clusters, device_type
-        self._late = [name for step in _tile_steps(program) for name, value in step.scalars.items() if value is None]
+        numbered = [step for step in program.steps if isinstance(step, Tiles | Custom)]
+        self._late = [name for step in numbered for name, value in step.scalars.items() if value is None]
+        self._has_host = all(step.host for step in numbered if isinstance(step, Custom))
         self._jitted = jax.jit(self._trace, static_argnums=0)
 
     def __call__(self, arguments: Mapping[str, Any], stream: int | None) -> Arrays:
@@ -88,7 +90,10 @@ class XlaRunner:
     def _trace(self, scalars: Scalars, given: Arrays) -> Arrays:
         host, gpu = partial(on_host, self.program, scalars), _first_gpu()
         if gpu is None or self._device_type == "cpu":
+            if not self._has_host:
+                raise ValueError(f"{self.program.given[0]} is a host array, and this kernel runs only on a GPU")
             return host(given)
         # Inside jit, only XLA knows where the arrays will be.
         lowering = lower_for_device(self.program, gpu.local_hardware_id, self._idle_clusters)
-        return jax.lax.platform_dependent(given, cpu=host, cuda=partial(on_gpu, self.program, lowering, scalars))
+        device = partial(on_gpu, self.program, lowering, scalars)
+        return jax.lax.platform_dependent(given, cpu=host, cuda=device) if self._has_host else device(given)

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from ..engine.epilogue import Epilogue
-from ..epilogue import activations
-from ..epilogue.activations import Curve
-from ..epilogue.values import Value, as_value, maximum, minimum, where
+from ..formula import activations
+from ..formula.activations import Curve
+from ..formula.values import Value, as_value, maximum, minimum, where
 
 _PLAIN = {
     "relu": activations.relu,

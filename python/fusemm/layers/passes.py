@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from ..engine.call import GROUPS, Call
 from ..engine.epilogue import GATE_LAYOUTS, Epilogue
 from ..engine.program import Combine, Operand, Problem, View
-from ..epilogue.values import Value
 from ..formats.dtypes import F32, I32, WIDE
 from ..formats.layouts import COLUMNS, ROWS
+from ..formula.values import Value
 from ..quantization import read_quantized
 from . import activation
 from .layer import Layer, Options, is_column_major

@@ -15,7 +15,7 @@ import cutlass
 logger = logging.getLogger("fusemm")
 
 _DIGEST_BYTES = 32
-_KERNEL_SOURCES = ("backends/cute", "epilogue", "formats", "runtime", "jax")
+_KERNEL_SOURCES = ("backends/cute", "formula", "raw", "formats", "runtime", "jax")
 
 
 def directory() -> Path:

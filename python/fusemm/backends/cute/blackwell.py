@@ -16,8 +16,8 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from ...epilogue.formula import RUN
 from ...formats.layouts import ATOM_BYTES, ceil_div
+from ...formula.record import RUN
 from . import instructions as isa
 from . import tcgen05
 from .barriers import Records, Stages

@@ -53,3 +53,16 @@ def atomic_max(address: Any, value: Any) -> None:
     """Of signed 32-bit integers in global memory."""
     pointer = cute.make_ptr(cutlass.Int32, address, AddressSpace.gmem, assumed_align=4)
     atomicrmw(nvvm.AtomicOpKind.MAX, pointer.llvm_ptr, value.ir_value())
+
+
+def atomic_add(pointer: Any, value: Any) -> None:
+    """Of floats, at a CuTe pointer."""
+    atomicrmw(nvvm.AtomicOpKind.FADD, pointer.llvm_ptr, value.ir_value())
+
+
+def decorator_of(function: Any) -> str | None:
+    """ "kernel", "jit" or None. Older releases record it only in the closure of their wrapper."""
+    if not hasattr(function, "_dsl_cls"):
+        return None
+    kind = getattr(function, "_decorator_kind", None)
+    return kind or ("kernel" if "kernel" in inspect.getclosurevars(function).nonlocals["executor_name"] else "jit")

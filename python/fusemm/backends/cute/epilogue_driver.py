@@ -11,9 +11,9 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
-from ...epilogue.formula import RUN, Part, Sink
 from ...formats.dtypes import BITS
 from ...formats.layouts import COLUMNS, ROWS
+from ...formula.record import RUN, Part, Sink
 from . import fragments
 from . import instructions as isa
 from .dsl import Scalar, Var, as_bits, branches, least, loop, ptx, quotient, select, when

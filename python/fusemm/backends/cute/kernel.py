@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import cutlass
 from cutlass import Int32, cute
@@ -36,6 +36,13 @@ class Kernel(Protocol):
 
     def run(self, args: Mapping[str, Any]) -> None:
         """Traced as device code."""
+
+
+@runtime_checkable
+class SelfLaunching(Protocol):
+    """A user's kernel, which is not called through our entry point."""
+
+    def launch(self, args: Mapping[str, Any], stream: Any) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,9 @@ def fusemm(body: cutlass.Constexpr, values: Any) -> None:
 
 
 def launch(kernel: Kernel, args: dict[str, Any], stream: Any) -> None:
+    if isinstance(kernel, SelfLaunching):
+        kernel.launch(args, stream)
+        return
     geometry, more = kernel.prepare(args)
     args = args | more
     fusemm(_Body(kernel, list(args)), tuple(args.values())).launch(

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ...engine.program import Combine, Fill, Operand, Problem, Route, Step, Tiles, View
-from ...epilogue.formula import Formula, Part, Sink
-from ...epilogue.values import leaf, round_to
+from ...engine.program import Combine, Custom, Fill, Operand, Problem, Route, Step, Tiles, View
 from ...formats.dtypes import BF16, BITS, F32, HALF, byte_size
 from ...formats.layouts import COLUMNS, ROWS, STRIDED, GroupTransposed, ceil_div, round_up
+from ...formula.record import Formula, Part, Sink
+from ...formula.values import leaf, round_to
 from . import config, mainloops
-from .kernel import Baseline, Kernel
+from .kernel import Baseline, Kernel, SelfLaunching
 from .mainloops import Gemm
 from .plan import STRIP, Access, Config, EpiloguePlan, GemmPlan, Scales, Source
 from .portable import PortableGemm
@@ -45,6 +45,9 @@ class Lowering:
         for step in steps:
             if isinstance(step, Fill):
                 self._fill(step)
+            elif isinstance(step, Custom):
+                buffers = {f"{name}.address": name for name in step.arrays}
+                self.launches.append(Launch(step.kernel, buffers, set(step.outputs), step.sizes, step.scalars))
             elif isinstance(step, Route):
                 self._route(step)
             elif isinstance(step, Combine):
@@ -52,7 +55,8 @@ class Lowering:
             else:
                 self._tiles(step)
         for launch in self.launches:
-            if target.mainloop == PORTABLE or isinstance(launch.kernel, PortableGemm):
+            ours = not isinstance(launch.kernel, SelfLaunching)
+            if (ours and target.mainloop == PORTABLE) or isinstance(launch.kernel, PortableGemm):
                 launch.kernel = Baseline(launch.kernel)
 
     def _new_scratch(self, dtype: str, count: int) -> str:

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...engine.program import Kind
-from ...epilogue.formula import RUN, Formula, Pairing, Part, Sink
 from ...formats.dtypes import BITS, FP8
 from ...formats.layouts import ATOM_BYTES, COLUMNS, ROWS, Layout, round_up
+from ...formula.record import RUN, Formula, Pairing, Part, Sink
 
 STRIP = 16  # Rows that one warp holds at a time.
 ATOM = 64  # Rows of one warpgroup MMA.

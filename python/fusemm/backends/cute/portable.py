@@ -10,8 +10,8 @@ from typing import Any
 
 from cutlass import Int32, cute
 
-from ...epilogue.formula import RUN
 from ...formats.dtypes import BF16
+from ...formula.record import RUN
 from . import instructions as isa
 from .dsl import Scalar, Var, loop, ptx, registers, select, shared_base, when
 from .epilogue_driver import EpilogueDriver

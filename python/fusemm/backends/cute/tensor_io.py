@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64
 
-from ...epilogue.formula import RUN, Part
 from ...formats.dtypes import BITS
 from ...formats.layouts import COLUMNS, ROWS, Position
+from ...formula.record import RUN, Part
 from . import convert, fragments
 from . import instructions as isa
 from .dsl import Scalar, as_bits, as_float, select

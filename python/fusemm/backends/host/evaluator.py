@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...engine.program import Combine, Fill, Operand, Problem, Program, Route, Tiles, View
-from ...epilogue.formula import Sink
+from ...engine.program import Combine, Custom, Fill, Operand, Problem, Program, Route, Tiles, View
 from ...formats import codec
 from ...formats.dtypes import F32, F64, I32
+from ...formula.record import Sink
 from .memory import Memory, Rows
 from .operations import Operations
 
@@ -22,6 +22,8 @@ def run(program: Program, addresses: Mapping[str, int], scalars: Mapping[str, fl
         for step in program.steps:
             if isinstance(step, Fill):
                 _fill(step, memory)
+            elif isinstance(step, Custom):
+                _custom(step, memory, scalars)
             elif isinstance(step, Route):
                 _route(step, memory)
             elif isinstance(step, Combine):
@@ -44,6 +46,20 @@ def _fill(step: Fill, memory: Memory) -> None:
     target = memory.flat(step.buffer, "uint8", step.count * step.unit_bytes)
     for byte, value in enumerate(step.word.to_bytes(4, "little")):
         target[byte::4] = value
+
+
+def _custom(step: Custom, memory: Memory, scalars: Mapping[str, float]) -> None:
+    assert step.host
+    values = {name: scalars[name] if value is None else value for name, value in step.scalars.items()} | dict(
+        step.others
+    )
+    for name, info in step.arrays.items():
+        count = all(info.shape) * (
+            1 + sum((n - 1) * stride for n, stride in zip(info.shape, info.strides, strict=True))
+        )
+        flat = memory.flat(name, info.dtype, count)
+        values[name] = np.lib.stride_tricks.as_strided(flat, info.shape, [n * flat.itemsize for n in info.strides])
+    step.host(*(values[parameter.name] for parameter in step.kernel.parameters))
 
 
 def _whole(view: View) -> tuple[Rows, np.ndarray]:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...engine.program import Tiles
-from ...epilogue.formula import RUN, Part
 from ...formats import codec
 from ...formats.dtypes import F32
 from ...formats.layouts import ROWS, round_up
+from ...formula.record import RUN, Part
 from .memory import Memory, Rows
 
 

@@ -1,1 +1,0 @@
-"""The formula vocabulary. Nothing here knows a back end."""

@@ -1,0 +1,32 @@
+"""The vocabulary of formulas, for the catalogue and for `@fusemm.epilogue` alike. Nothing here knows a back end."""
+
+from .activations import gelu, gelu_tanh, relu, silu, squared_relu
+from .declarations import ColumnVector, GroupScalar, RowVector, Scalar, Tile, WideTile, amax, column_sum, row_sum
+from .values import Value, clamp, exp, maximum, minimum, reciprocal, round_to, sigmoid, tanh, where
+
+__all__ = [
+    "ColumnVector",
+    "GroupScalar",
+    "RowVector",
+    "Scalar",
+    "Tile",
+    "Value",
+    "WideTile",
+    "amax",
+    "clamp",
+    "column_sum",
+    "exp",
+    "gelu",
+    "gelu_tanh",
+    "maximum",
+    "minimum",
+    "reciprocal",
+    "relu",
+    "round_to",
+    "row_sum",
+    "sigmoid",
+    "silu",
+    "squared_relu",
+    "tanh",
+    "where",
+]

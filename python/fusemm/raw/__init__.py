@@ -1,0 +1,1 @@
+"""Users' own CuTeDSL kernels, launched as they are."""
