@@ -19,7 +19,7 @@ lint: .venv/.development
 	$(BIN)/mypy
 
 bench: .venv/.development
-	$(BIN)/pip install --quiet quack-kernels==0.6.5 "jax[cuda13]"
+	$(BIN)/pip install --quiet quack-kernels==0.6.5 "jax[cuda13]" cupy-cuda13x
 	$(BIN)/python -m benchmarks
 
 $(BIN)/python:

@@ -16,7 +16,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares th
 import torch
 import torch._inductor.config
 
-from . import data, layer_suites, model_suite, report
+from . import data, extension_suites, layer_suites, model_suite, report
 from .contest import OURS
 
 
@@ -40,6 +40,8 @@ SUITES = {
     "moe": ("MoE layer, forward and backward", "layer_suites.moe", _large_grouped),
     "published": ("MoE layer on SonicMoE's shapes", "layer_suites.published", lambda: data.load("published")),
     "model": ("Four Qwen3-30B-A3B decoder layers in transformers", "model_suite.model", model_suite.workloads),
+    "custom": ("A user's gated activation", "extension_suites.custom", lambda: data.load("dense")),
+    "splines": ("Spline sampling of a 192-cubed volume", "extension_suites.splines", extension_suites.spline_workloads),
     "jax-forward": ("SwiGLU GEMM under jax.jit", "jax_suites.forward", _all),
     "jax-ragged-dot": ("ragged_dot", "jax_suites.ragged_dot", lambda: data.load("grouped")),
     "jax-moe": ("MoE layer under jax.jit", "jax_suites.moe", _large_grouped),
