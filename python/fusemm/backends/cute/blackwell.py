@@ -31,7 +31,7 @@ from .scheduler import Scheduler, Tile
 
 _LOAD_WARP, _MMA_WARP = CONSUMER_WARPS, CONSUMER_WARPS + 1
 _THREADS = (CONSUMER_WARPS + 4) * isa.WARP  # Registers move between whole warpgroups, so two warps idle.
-_EPILOGUE_REGISTERS, _OTHER_REGISTERS = 232, 40
+_EPILOGUE_REGISTERS, _OTHER_REGISTERS = 224, 56
 
 
 def _require(holds: bool, problem: str) -> None:
