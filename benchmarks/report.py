@@ -41,9 +41,6 @@ def chart(results: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
     shown = {name: suite for name, suite in results["suites"].items() if name in ("forward", "dglu", "wgrad", "moe")}
-    shown = shown or {
-        name: suite for name, suite in results["suites"].items() if suite["rows"] and ratios(suite["rows"][0])
-    }
     if not shown:
         return
     heights = [len(suite["rows"]) + 1 for suite in shown.values()]

@@ -68,6 +68,12 @@ def test_the_class(mutable):
 def test_bad_input_is_named():
     with pytest.raises(TypeError, match="scale needs an annotation"):
         fusemm.epilogue(lambda acc, scale: acc * scale)
+
+    def clashing(acc, sfa_tensor: formula.RowVector):
+        return acc * sfa_tensor
+
+    with pytest.raises(TypeError, match="sfa_tensor has a name"):
+        fusemm.epilogue(clashing)
     with pytest.raises(TypeError, match="limt"):
         reglu(A, B, limt=1.0)
     with pytest.raises(ValueError, match="weight"):

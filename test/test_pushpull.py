@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from processes import python
 from scipy.ndimage import map_coordinates
 
 from fusemm import pushpull
@@ -38,6 +39,37 @@ def test_pull_matches_scipy(where, dims, spline, bound):
         places = np.moveaxis(grid[batch], -1, 0)
         wanted = map_coordinates(field[batch, ..., channel], places, order=spline, mode=MODES[bound], prefilter=False)
         np.testing.assert_allclose(found[batch, ..., channel], wanted, atol=1e-12)
+
+
+def volume(spread, dtype=torch.float64):
+    """Enough points for whole bricks and for ragged ones. With a small spread their nodes fit in shared memory."""
+    random = torch.Generator().manual_seed(0)
+    identity = torch.stack(torch.meshgrid(*map(torch.arange, (6.0, 9.0, 70.0)), indexing="ij"), -1)
+    grid = identity + spread * torch.randn(2, *identity.shape, generator=random, dtype=dtype)
+    return torch.randn(2, 30, 31, 66, 2, generator=random, dtype=dtype), grid
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spread", [0.4, 50.0, np.inf])
+@pytest.mark.parametrize(
+    ("name", "bound", "dtype"),
+    [("pull", "dct1", torch.float32), ("pull", "dft", torch.float64), ("grad", "zero", torch.float64)],
+)
+def test_bricks_of_points_agree_with_the_host(name, bound, dtype, spread):
+    function, (field, grid) = getattr(pushpull, name), volume(spread, dtype)
+    found = function(field.cuda(), grid.cuda(), spline=3, bound=bound)
+    torch.testing.assert_close(found.cpu(), function(field, grid, spline=3, bound=bound))
+
+
+def test_bricks_compile_with_shared_memory(tmp_path):
+    (launch,) = launches_of(lambda: pushpull.pull(*volume(0.4)), Target("sm_80", 2))
+    compiler.build_object(launch, "sm_80", f"--keep-ptx --dump-dir {tmp_path}")
+    assert "ld.shared.b64" in next(tmp_path.glob("*.ptx")).read_text().replace(".f64", ".b64")
+
+
+def test_kernels_have_the_same_fingerprint_in_every_process():
+    script = "from fusemm.pushpull.kernels import pull; print(pull._fingerprint)"
+    assert python("-c", script) == python("-c", script)
 
 
 @pytest.mark.parametrize(("bound", "padding"), [("zero", "zeros"), ("replicate", "border"), ("dct1", "reflection")])

@@ -256,6 +256,13 @@ class Call:
         return replace(scale_view(name, read_as, shape, block), aligned=info.aligned)
 
 
+def shape_mismatch(shape: tuple[int, ...], wanted: Sequence[int | None]) -> str | None:
+    """What to tell the caller, if anything. None in `wanted` stands for any extent."""
+    if len(shape) == len(wanted) and all(n in (None, m) for n, m in zip(wanted, shape, strict=True)):
+        return None
+    return f"shape mismatch: expected ({', '.join('*' if size is None else str(size) for size in wanted)}), got {shape}"
+
+
 def scale_view(buffer: str, dtype: str, shape: Triple, block: int, indirect: bool = False) -> View:
     down, across = atom_counts(shape[0], shape[1], block)
     between = down * across * ATOM_BYTES if shape[2] > 1 and not indirect else 0

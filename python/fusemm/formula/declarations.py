@@ -1,6 +1,6 @@
 """How a user's formula declares its inputs, by annotation, and its reductions."""
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args
 
 from .values import Value
 
@@ -10,6 +10,7 @@ RowVector = Annotated[Value, "per_row"]
 ColumnVector = Annotated[Any, "per_column"]  # As wide as the accumulator, and so a pair if that is one.
 Tile = Annotated[Value, "tile"]
 WideTile = Annotated[tuple[Value, Value], "wide_tile"]  # Gate and up.
+KINDS = [get_args(kind)[-1] for kind in (Scalar, GroupScalar, RowVector, ColumnVector, Tile, WideTile)]
 
 
 class Reduction(NamedTuple):

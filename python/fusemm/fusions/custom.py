@@ -9,13 +9,14 @@ from ..engine.call import GROUPS, Call
 from ..engine.epilogue import GATE_LAYOUTS, Epilogue
 from ..formats.dtypes import BF16, F32, FP8, HALF, WIDE
 from ..formats.layouts import COLUMNS
-from ..formula.declarations import Reduction
+from ..formula.declarations import KINDS, Reduction
 from ..formula.values import Value, as_value
 from .base import Array, DType, Fusion, FusionAPI, Stream
 from .products import NARROW, dense_product, grouped_product, input_dtype
 from .results import store_result
 
-_KINDS = ("scalar", "per_group", "per_row", "per_column", "tile", "wide_tile")
+_OPERANDS = ("a_tensor", "b_tensor", "padded_offsets", "sfa_tensor", "sfb_tensor", "sf_vec_size")
+_RESERVED = (*_OPERANDS, "out_dtype", "current_stream", "n", "b_major", "b_ptrs", "sfb_ptrs")
 
 
 class CustomFusion:
@@ -29,22 +30,19 @@ class CustomFusion:
         hints, self._inputs = get_type_hints(formula, include_extras=True), {}
         for name, parameter in [*inspect.signature(formula).parameters.items()][1:]:
             kind = (get_args(hints.get(name)) or [None])[-1]
-            if kind not in _KINDS:
+            if kind not in KINDS:
                 raise TypeError(f"{self.__name__}'s parameter {name} needs an annotation such as formula.RowVector")
-            if name in (*inspect.signature(self.__call__).parameters, "n", "sf_vec_size", "b_major"):
+            if name in _RESERVED:
                 raise TypeError(f"{self.__name__}'s parameter {name} has a name that the fusion's own arguments use")
-            self._inputs[name] = kind, None if parameter.default is parameter.empty else float(parameter.default)
-        self._outputs = list(self._results({name: as_value(1.0) for name in self._inputs}))
+            self._inputs[name] = str(kind), None if parameter.default is parameter.empty else float(parameter.default)
+        one = as_value(1.0)  # A dry run finds the results' names.
+        samples = {name: (one, one) if self._is_wide(kind) else one for name, (kind, _) in self._inputs.items()}
+        self._outputs = list(self._results(samples, (one, one) if gated else one))
         self._fusion = Fusion(self._define, *self._outputs)
         self.wrapper = self.jax = self
         self.API = type(self.__name__, (_CustomAPI,), {"fusion": self._fusion, "_known": self._check_names})
 
-    def _results(self, inputs: dict[str, Any], acc: Any = None) -> dict[str, Any]:
-        """Without `acc`, a dry run that finds the results' names."""
-        if acc is None:
-            one = as_value(1.0)
-            wide = [name for name, (kind, _) in self._inputs.items() if self._is_wide(kind)]
-            inputs, acc = inputs | dict.fromkeys(wide, (one, one)), (one, one) if self._gated else one
+    def _results(self, inputs: dict[str, Any], acc: Any) -> dict[str, Any]:
         results = self._formula(acc, **inputs)
         results = results if isinstance(results, dict) else {"d": results}
         if not results or set(results) & set(self._inputs):
@@ -98,8 +96,7 @@ class CustomFusion:
         return call.output(name)
 
     def _check_names(self, given: dict[str, Any]) -> None:
-        operands = ("a_tensor", "b_tensor", "padded_offsets", "sfa_tensor", "sfb_tensor", "sf_vec_size")
-        if unknown := set(given) - {*operands, *self._inputs, *self._outputs}:
+        if unknown := set(given) - {*_OPERANDS, *self._inputs, *self._outputs}:
             raise TypeError(f"{self.__name__} got unexpected arguments: {', '.join(sorted(unknown))}")
 
     def __call__(

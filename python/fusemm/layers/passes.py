@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..engine.call import GROUPS, Call
+from ..engine.call import GROUPS, Call, shape_mismatch
 from ..engine.epilogue import GATE_LAYOUTS, Epilogue
 from ..engine.program import Combine, Operand, Problem, View
 from ..formats.dtypes import F32, I32, WIDE
@@ -50,9 +50,8 @@ class Pass:
     def view(self, name: str, shape: Sequence[int | None], dtypes: Sequence[str] | None = None) -> View:
         """A matrix or a stack of them, of any strides."""
         info = self.call.array(name, dtypes or (self.dtype,))
-        if len(info.shape) != len(shape) or any(n not in (None, m) for n, m in zip(shape, info.shape, strict=True)):
-            wanted = ", ".join("*" if size is None else str(size) for size in shape)
-            self.call.fail(name, f"shape mismatch: expected ({wanted}), got {info.shape}")
+        if mismatch := shape_mismatch(info.shape, shape):
+            self.call.fail(name, mismatch)
         self.call.use(name)
         (groups, rows, columns), (between, down, across) = (1, *info.shape)[-3:], (0, *info.strides)[-3:]
         strides = (down if rows > 1 else 256, across if columns > 1 else 1, between if groups > 1 else 0)

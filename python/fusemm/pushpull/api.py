@@ -1,9 +1,9 @@
 """Checks the arguments of push and pull, and makes the outputs that were not given."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..engine.call import shape_mismatch
 from ..formats.dtypes import F32, F64, dtype_name
 from ..tensor_adapter import adapter_for
 from . import kernels
@@ -47,9 +47,8 @@ class _Call:
             raise ValueError(
                 f"{name} dtype mismatch: must be an array like grid, got {getattr(array, 'dtype', type(array))}"
             )
-        if len(array.shape) != len(shape) or any(n not in (None, m) for n, m in zip(shape, array.shape, strict=True)):
-            wanted = ", ".join("*" if size is None else str(size) for size in shape)
-            raise ValueError(f"{name} shape mismatch: expected ({wanted}), got {tuple(array.shape)}")
+        if mismatch := shape_mismatch(tuple(array.shape), shape):
+            raise ValueError(f"{name} {mismatch}")
         return tuple(array.shape)
 
     def field(self, name: str, array: Array, channels: int | None = None) -> tuple[int, ...]:
@@ -63,23 +62,23 @@ class _Call:
             raise ValueError(f"{name} must have {self.options.dims} spatial extents, from 1 to 2^29; got {spatial}")
         return (*self.batch, *map(int, spatial), channels)
 
-    def output(self, name: str, given: Array, shape: tuple[int, ...]) -> Array:
+    def output(self, name: str, given: Array, shape: tuple[int, ...], added_to: bool = False) -> Array:
         if given is not None:
             self.check(name, given, shape)
             return given
         if hasattr(self.grid, "new_zeros"):
-            return self.grid.new_zeros(shape)
+            return self.grid.new_zeros(shape) if added_to else self.grid.new_empty(shape)
         return self.grid.__array_namespace__().zeros(shape, dtype=self.grid.dtype)
 
     def run(self, kernel: Any, *arrays: Array) -> Any:
-        return kernel(*arrays, self.grid, self.options, thread_count=math.prod(self.points))
+        return kernel(*arrays, self.grid, self.options, **kernels.geometry(kernel, self.points, self.options))
 
     def splat(self, kernel: Any, out: Array, shape: tuple[int, ...], *inputs: Array) -> Array:
         """A starting value that autodiff follows is added apart, since the kernel's gradient does not cover it."""
-        target, adapter = self.output("out", out, shape), adapter_for(self.grid)
+        target, adapter = self.output("out", out, shape, added_to=True), adapter_for(self.grid)
         if out is None or not (getattr(out, "requires_grad", False) or (adapter and adapter.functional)):
             return self.run(kernel, target, *inputs)
-        out += self.run(kernel, self.output("out", None, shape), *inputs)
+        out += self.run(kernel, self.output("out", None, shape, added_to=True), *inputs)
         return out
 
 
@@ -110,7 +109,8 @@ def grad(inp: Array, grid: Array, *, abs: bool = False, out: Array = None, **opt
 
 
 def _backward(call: _Call, kernel: Any, out: Array, gout: Array, inp: Array, ginp: Array) -> tuple[Array, Array]:
-    return call.run(kernel, call.output("out", out, inp.shape), call.output("gout", gout, call.grid.shape), inp, ginp)
+    out = call.output("out", out, inp.shape, added_to=kernel is not kernels.push_backward)
+    return call.run(kernel, out, call.output("gout", gout, call.grid.shape), inp, ginp)
 
 
 def pull_backward(

@@ -1,80 +1,50 @@
 """Runs the operations of `point` through `fusemm.kernel`: a thread for each point, or NumPy over all of them."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from cutlass import Constexpr, Int32, cute
+from cutlass import Constexpr
 
-from ..backends.cute import compat, dsl
+from ..backends.cute import dsl
+from ..formats.layouts import round_up
 from ..raw.api import kernel
 from . import point
+from .backends import BLOCK, AllPoints, Block, Thread
+from .splines import Options
 
 
-class _Thread:
-    """Computes in the tensors' own dtype."""
-
-    where, variable = staticmethod(dsl.select), dsl.Var
-
-    def __init__(self, real: Any) -> None:
-        self.real, self.integer = real, Int32
-
-    def floor(self, x: Any) -> Any:
-        toward_zero = self.real(Int32(x))
-        return dsl.select(toward_zero > x, toward_zero - 1, toward_zero)
-
-    def modulo(self, j: Any, period: Any) -> Any:
-        flipped = j ^ (j >> 31)  # -1 - j if negative, whose remainder counts down from the period's end.
-        rest = flipped - dsl.quotient(flipped, period) * period
-        return dsl.select(j < 0, period - 1 - rest, rest)
-
-    def range(self, count: Any) -> Any:
-        return dsl.loop(0, count)
-
-    def add_at(self, field: Any, index: Any, amount: Any, live: Any) -> None:
-        with dsl.when(live):
-            compat.atomic_add(field.iterator + cute.crd2idx(index, field.layout), amount)
+def geometry(launched: Any, points: Sequence[int], options: Options) -> dict[str, Any]:
+    """Points are dealt in order, or in whole bricks where those share enough nodes to read them together."""
+    wide = options.dims == 3 and options.spline >= 2 and all(map(int.__ge__, points[::-1], BLOCK))
+    if wide and launched in (pull, grad):
+        counts = (points[-1], round_up(points[-2], BLOCK[1]), math.prod(points[:-3]) * round_up(points[-3], BLOCK[2]))
+        if max(counts[1:]) < 2**17:
+            return {"thread_count": (round_up(counts[0], BLOCK[0]), *counts[1:]), "group_size": BLOCK}
+    return {"thread_count": math.prod(points)}
 
 
-class _Cell:
-    def __init__(self, value: Any) -> None:
-        self.set(value)
-
-    def get(self) -> Any:
-        return self._value
-
-    def set(self, value: Any) -> None:
-        self._value = value
-
-
-class _AllPoints:
-    """Computes in float64."""
-
-    where, floor, modulo, range, variable = staticmethod(np.where), np.floor, np.mod, range, _Cell
-
-    def real(self, x: Any) -> Any:
-        return np.asarray(x, np.float64)
-
-    def integer(self, x: Any) -> Any:
-        return x.astype(np.int64)
-
-    def add_at(self, field: Any, index: Any, amount: Any, live: Any) -> None:
-        np.add.at(
-            field, tuple(np.broadcast_to(i, live.shape)[live] for i in index), np.broadcast_to(amount, live.shape)[live]
-        )
+def _unravel(index: Any, extents: Sequence[Any]) -> list[Any]:
+    q = []
+    for extent in extents[:0:-1]:
+        outer = dsl.quotient(index, extent)
+        q.append(index - outer * extent)
+        index = outer
+    return [index, *reversed(q)]
 
 
 def _on_thread(operation: Callable[..., None], thread: Any, *arguments: Any) -> None:
-    grid, q = arguments[-2], []
-    for extent in grid.shape[-2:0:-1]:
-        outer = dsl.quotient(thread, extent)
-        q.append(thread - outer * extent)
-        thread = outer
-    operation(_Thread(grid.element_type), (thread, *reversed(q)), *arguments)
+    *points, _ = (grid := arguments[-2]).shape
+    if not isinstance(thread, tuple):
+        return operation(Thread(grid.element_type), (*_unravel(thread, points),), *arguments)
+    # Threads past an edge repeat the last point.
+    q = [*_unravel(thread[2], [*points[:-3], (points[-3] + (BLOCK[2] - 1)) & -BLOCK[2]]), thread[1], thread[0]]
+    return operation(Block(grid.element_type), (*map(dsl.least, q, [n - 1 for n in points]),), *arguments)
 
 
 def _on_host(operation: Callable[..., None]) -> Callable[..., None]:
-    return lambda *arguments: operation(_AllPoints(), tuple(np.indices(arguments[-2].shape[:-1])), *arguments)
+    return lambda *arguments: operation(AllPoints(), tuple(np.indices(arguments[-2].shape[:-1])), *arguments)
 
 
 @kernel(outputs=["out"], host=_on_host(point.pull))

@@ -5,6 +5,7 @@ from functools import reduce
 from operator import add, and_
 from typing import Any
 
+from .backends import Lattice
 from .splines import Options, is_kept, nodes
 
 Orders = tuple[int, ...]  # How often a weight is differentiated along each axis.
@@ -18,6 +19,7 @@ class Point:
         sides = list(zip(coordinates, extents, strict=True))
         self._kept = reduce(and_, (is_kept(xp, x, n, options.extrapolate) for x, n in sides))
         self._nodes = [nodes(xp, x, n, options, derivatives) for x, n in sides]
+        self._places = [[node.place for node in axis] for axis in self._nodes]
         self.plain: Orders = (0,) * self.dims
         self.slopes = [self.along(axis) for axis in range(self.dims)]
 
@@ -30,33 +32,36 @@ class Point:
     def gather(self, field: Any, channel: Any, wanted: Sequence[Orders]) -> list[Any]:
         """Sums one axis at a time, so that the wanted orders share their inner sums."""
 
-        def contract(index: tuple[Any, ...]) -> dict[Orders, Any]:
-            axis = len(index)
+        def contract(lattice: Lattice, at: Any, axis: int) -> dict[Orders, Any]:
             if axis == self.dims:
-                return {(): self.xp.real(field[(*self._batch, *index, channel)])}
+                return {(): lattice.read(at)}
             terms: dict[Orders, list[Any]] = {orders[axis:]: [] for orders in wanted}
-            for node in self._nodes[axis]:
-                for inner, value in contract((*index, node.place)).items():
+            for node, step in zip(self._nodes[axis], lattice.steps[axis], strict=True):
+                for inner, value in contract(lattice, at + step, axis + 1).items():
                     value = value if node.live is None else self.xp.where(node.live, value, self.xp.real(0.0))
                     for orders in [orders for orders in terms if orders[1:] == inner]:
                         terms[orders].append(node.weights[orders[0]] * value)
             return {orders: reduce(add, values) for orders, values in terms.items()}
 
-        sums = contract(())
-        return [self.masked(sums[orders]) for orders in wanted]
+        def sums(lattice: Lattice) -> list[Any]:
+            return [*map(contract(lattice, lattice.origin, 0).get, wanted)]
+
+        return [*map(self.masked, self.xp.sample(field, self._batch, channel, self._places, sums))]
 
     def scatter(self, field: Any, channel: Any, amounts: Mapping[Orders, Any]) -> None:
-        def spread(index: tuple[Any, ...], amounts: Mapping[Orders, Any], live: Any) -> None:
-            if len(index) == self.dims:
-                return self.xp.add_at(field, (*self._batch, *index, channel), amounts[()], live)
-            for node in self._nodes[len(index)]:
+        lattice = self.xp.lattice(field, self._batch, channel, self._places)
+
+        def spread(at: Any, axis: int, amounts: Mapping[Orders, Any], live: Any) -> None:
+            if axis == self.dims:
+                return lattice.add(at, amounts[()], live)
+            for node, step in zip(self._nodes[axis], lattice.steps[axis], strict=True):
                 inner: dict[Orders, list[Any]] = {}
                 for orders, amount in amounts.items():
                     inner.setdefault(orders[1:], []).append(node.weights[orders[0]] * amount)
                 sums = {orders: reduce(add, values) for orders, values in inner.items()}
-                spread((*index, node.place), sums, live if node.live is None else live & node.live)
+                spread(at + step, axis + 1, sums, live if node.live is None else live & node.live)
 
-        spread((), amounts, self._kept)
+        spread(lattice.origin, 0, amounts, self._kept)
 
     def sum_over_channels(self, gout: Any, channels: Any, terms: Any) -> None:
         """Sets the grid's gradient to the sum of `terms(channel)`, which gives one number for each axis."""

@@ -23,6 +23,7 @@ from .fingerprint import fingerprint
 Counts = int | Sequence[int]
 _DEFAULT_GROUPS = {1: (256,), 2: (32, 8), 3: (32, 4, 2)}
 _MAX_GROUP, _MAX_GRID = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
+_OUR_ARGUMENTS = ("thread_count", "group_size", "stream")
 _DTYPES = [name for name in CUTLASS_NAMES if name not in (FP4, "bool")]
 
 
@@ -53,22 +54,16 @@ class Kernel:
         if not inspect.isfunction(function):
             raise TypeError(f"function must be a Python function, plain or decorated by CuTeDSL; got {function!r}")
         self.__name__, self.__doc__, self._host = function.__name__, function.__doc__, host
-        tag, parameters = (
-            compat.decorator_of(function),
-            [*inspect.signature(function, eval_str=True).parameters.values()],
-        )
-        self.is_entry_point, self._function = tag == "kernel", function
+        self.is_entry_point, self._function = compat.decorator_of(function) == "kernel", function
+        parameters = [*inspect.signature(function, eval_str=True).parameters.values()]
         self._signature = inspect.Signature(parameters[0 if self.is_entry_point else 1 :])
-        self.names, self.outputs = (
-            list(self._signature.parameters),
-            (outputs,) if isinstance(outputs, str) else (*outputs,),
-        )
+        self.names = list(self._signature.parameters)
+        self.outputs = (outputs,) if isinstance(outputs, str) else (*outputs,)
+        self._constants = {
+            p.name for p in parameters if getattr(p.annotation, "__origin__", p.annotation) is cutlass.Constexpr
+        }
         for parameter in self._signature.parameters.values():
-            if parameter.kind != parameter.POSITIONAL_OR_KEYWORD or parameter.name in (
-                "thread_count",
-                "group_size",
-                "stream",
-            ):
+            if parameter.kind != parameter.POSITIONAL_OR_KEYWORD or parameter.name in _OUR_ARGUMENTS:
                 raise TypeError(
                     f"{self.__name__}'s parameter {parameter} must be an ordinary one, of another name than ours"
                 )
@@ -76,6 +71,10 @@ class Kernel:
             raise ValueError(f"outputs must name those of {self.names} that {self.__name__} writes, got {self.outputs}")
         self._operation = Operation(self._define)
         self.reverse: Kernel | None = None
+
+    def __repr__(self) -> str:
+        """Without an address, which would change the fingerprint of code that names this kernel in every process."""
+        return f"<fusemm.kernel {self.__name__}>"
 
     def backward(self, function: Callable[..., Any], *, host: Callable[..., None] | None = None) -> Any:
         """Attaches the gradient. Its parameters are found by name: any of the forward's, and `grad_<name>`.
@@ -106,7 +105,7 @@ class Kernel:
 
     def _parameter(self, call: Call, name: str, sizes: dict[str, int]) -> Parameter:
         value, wanted = call.get(name), self._signature.parameters[name].annotation
-        if getattr(wanted, "__origin__", wanted) is cutlass.Constexpr:
+        if name in self._constants:
             return Parameter(name, "constant", call.get(f"{name}.constant")[0])
         number: Any = wanted if isinstance(wanted, type) and issubclass(wanted, cutlass.Numeric) else None
         if name in self.outputs or wanted is cute.Tensor or (isinstance(value, ArrayInfo) and not number):
@@ -164,11 +163,10 @@ class Kernel:
         """Without autodiff. A constant travels boxed, so that a float among them is not taken for a run-time value."""
         named: dict[str, Any] = {"thread_count": thread_count, "group_size": group_size}
         for name in self.names:
-            wanted = self._signature.parameters[name].annotation
-            constant = getattr(wanted, "__origin__", wanted) is cutlass.Constexpr
-            named[f"{name}.constant" if constant else name] = (
-                (arguments[name], repr(arguments[name])) if constant else arguments[name]
-            )
+            if name in self._constants:
+                named[f"{name}.constant"] = arguments[name], repr(arguments[name])
+            else:
+                named[name] = arguments[name]
         return self._operation(named, stream)
 
     def __call__(

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import sysconfig
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -19,6 +20,8 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _describe(value: Any, seen: set[int]) -> Iterator[str]:
+    value = value.name if isinstance(value, ContextVar) else value
+    value = inspect.unwrap(value) if callable(value) and not isinstance(value, type) else value
     if id(value) in seen:
         return
     if not isinstance(value, FunctionType | ModuleType | type):
@@ -28,7 +31,6 @@ def _describe(value: Any, seen: set[int]) -> Iterator[str]:
             yield from _describe(member, seen)
         return
     seen.add(id(value))
-    value = inspect.unwrap(value) if isinstance(value, FunctionType) else value
     home = value if isinstance(value, ModuleType) else inspect.getmodule(value)
     path = getattr(home, "__file__", None) or ""
     yield f"{getattr(home, '__name__', '')}.{getattr(value, '__qualname__', '')}"

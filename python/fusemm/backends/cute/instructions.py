@@ -41,6 +41,11 @@ def scan(value: Scalar, combine: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
     return value
 
 
+def warp_reduce(operation: str, value: Scalar) -> Scalar:
+    """The "add", "min" or "max" of all lanes' signed integers."""
+    return ptx(f"redux.sync.{operation}.s32 $0, $1, -1;", value, out=Int32)
+
+
 def ballot(condition: Scalar) -> Scalar:
     return ptx("{ .reg .pred p; setp.ne.s32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }", condition, out=Int32)
 
@@ -100,7 +105,7 @@ def store_vector(address: Scalar, words: Sequence[Scalar], live: Scalar = True) 
 
 def raise_maximum(address: Scalar, magnitude: Scalar) -> None:
     """Folds a warp's float32 magnitudes into memory. As signed integers they order above every negative float."""
-    largest = ptx("redux.sync.max.s32 $0, $1, -1;", as_bits(magnitude), out=Int32)
+    largest = warp_reduce("max", as_bits(magnitude))
     with when(lane_index() == 0):
         compat.atomic_max(address, largest)
 
@@ -127,6 +132,13 @@ def store_matrices(address: Scalar, words: Sequence[Scalar]) -> None:
 def copy_async(shared: Scalar, source: Scalar, live: Scalar = True) -> None:
     """Starts a 16-byte copy to shared memory; of zeros, without a read, unless `live`."""
     ptx("cp.async.cg.shared.global [$0], [$1], 16, $2;", shared, source, Int32(live) * 16)
+
+
+def copy_word_async(shared: Scalar, source: Scalar, size: int = 4, live_bytes: Scalar = None) -> None:
+    """The same for 4 or 8 bytes, of which all but the first `live_bytes` are zeros."""
+    ptx(
+        f"cp.async.ca.shared.global [$0], [$1], {size}, $2;", shared, source, size if live_bytes is None else live_bytes
+    )
 
 
 def commit_copies() -> None:

@@ -9,7 +9,7 @@ from cutlass import Int32, Int64, cute
 from ...formats.dtypes import BITS
 from . import convert
 from . import instructions as isa
-from .dsl import Scalar, Var, as_bits, least, loop, ptx, quotient, select, shared_base, when
+from .dsl import Scalar, Var, as_bits, least, loop, quotient, select, shared_base, when
 from .instructions import WARP
 from .kernel import Geometry
 from .small_kernels import Flat, global_thread
@@ -81,7 +81,7 @@ class SortChoices:
 
 
 def _warp_sum(value: Scalar) -> Scalar:
-    return ptx("redux.sync.add.s32 $0, $1, -1;", value, out=Int32)
+    return isa.warp_reduce("add", value)
 
 
 @dataclass(frozen=True)
