@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The build of torch that the tests install. Set TORCH=torch for the newest.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench stress
 
 # Without a GPU the demo needs no framework. With one, it needs a framework to hold the arrays.
 demo: .venv/.package
@@ -21,6 +21,9 @@ lint: .venv/.development
 bench: .venv/.development
 	$(BIN)/pip install --quiet quack-kernels==0.6.5 "jax[cuda13]" cupy-cuda13x
 	$(BIN)/python -m benchmarks
+
+stress: .venv/.development
+	$(BIN)/python -m stress
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

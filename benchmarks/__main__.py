@@ -33,7 +33,10 @@ SUITES = {
     "forward": ("SwiGLU GEMM, pre-activation stored", "kernel_suites.forward", _all),
     "dglu": ("dSwiGLU GEMM", "kernel_suites.dglu", _large_grouped),
     "wgrad": ("Weight gradient", "kernel_suites.wgrad", _large_grouped),
-    "scaled": ("Block-scaled inputs beside our bf16", "kernel_suites.scaled", _all),
+    "scaled": ("Block-scaled inputs beside our bf16", "format_suites.scaled", _all),
+    "decode": ("Decoding", "format_suites.decode", lambda: [w for w in _all() if w.decode]),
+    "fp8": ("SwiGLU GEMM from plain FP8", "format_suites.fp8", lambda: data.load("dense")[:3]),
+    "growth": ("Ten times the rows", "layer_suites.growth", layer_suites.growth_workloads),
     "portable": ("The portable mainloop, plain GEMM", "kernel_suites.portable", lambda: data.load("dense")[:3]),
     "host": ("Host time of a call", "layer_suites.host", layer_suites.host_workloads),
     "mlp": ("Dense MLP, forward and backward", "layer_suites.mlp", lambda: data.load("dense")),
@@ -73,13 +76,10 @@ def _warm(job: tuple[str, int]) -> None:
 def _measure(suite: str, w: data.Workload) -> dict:
     contest = _contest(suite, w)
     peers = [name for name, entrant in contest.entrants.items() if entrant.comparable and name != OURS]
-    return {
-        "workload": w.name,
-        "flops": contest.flops,
-        "ms": contest.measure(w.decode),
-        "peers": peers,
-        "notes": contest.notes,
-    }
+    ms, notes = contest.measure(w.decode), contest.notes
+    if contest.derive:
+        ms, notes = {OURS: ms[OURS]}, contest.derive(ms)
+    return {"workload": w.name, "flops": contest.flops, "ms": ms, "peers": peers, "notes": notes}
 
 
 def main() -> int:

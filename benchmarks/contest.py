@@ -10,6 +10,14 @@ from . import timing
 
 OURS = "fusemm"
 HOST_BOUND = {"rounds": 41, "burst_ms": 5.0}  # The host's speed wanders, so rivals must change places often.
+SHORT_BURSTS = {"rounds": 3, "burst_ms": 120.0}
+
+
+def assert_close(what: str, a: torch.Tensor, b: torch.Tensor) -> None:
+    a, b = a.squeeze(), b.squeeze()
+    error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (a - b, b))
+    if a.shape != b.shape or not error < 2e-2 * size:
+        raise AssertionError(f"{what} differs from ours by {error / size:.3g}")
 
 
 class Entrant(NamedTuple):
@@ -24,8 +32,9 @@ class Contest:
     entrants: dict[str, Entrant]
     timer: Callable[[timing.Run, int, bool], float] = timing.by_events
     notes: dict[str, dict[str, float]] = field(default_factory=dict)  # Further figures, by kind and entrant.
-    rounds: int = 7
-    burst_ms: float = 80.0
+    rounds: int = 5
+    burst_ms: float = 160.0  # The power limit makes the clock swing over tens of milliseconds.
+    derive: Callable[[dict[str, float]], dict[str, dict[str, float]]] | None = None  # Notes to show instead of ratios.
 
     def check_agreement(self) -> None:
         def results(entrant: Entrant) -> Sequence[torch.Tensor]:
@@ -34,12 +43,7 @@ class Contest:
         ours = results(self.entrants[OURS])
         for name, entrant in self.entrants.items():
             for index, (a, b) in enumerate(zip(ours, results(entrant), strict=True) if entrant.comparable else ()):
-                a, b = a.squeeze(), b.squeeze()
-                error = torch.linalg.vector_norm(a - b, dtype=torch.float32) / torch.linalg.vector_norm(
-                    b, dtype=torch.float32
-                )
-                if a.shape != b.shape or not error < 2e-2:
-                    raise AssertionError(f"result {index} of {name} differs from ours by {error:.3g}")
+                assert_close(f"result {index} of {name}", a, b)
 
     def measure(self, flush: bool) -> dict[str, float]:
         self.check_agreement()

@@ -34,7 +34,7 @@ def _swiglu(x, w, ends):
     return pre, silu(gate) * up
 
 
-def _grouped_glu(w: Workload, x, weights, **options):
+def grouped_glu(w: Workload, x, weights, **options):
     ones = torch.ones(w.rows, 1, 1, device="cuda")
     options = {"sfa_tensor": None, "generate_c": True, "prob_tensor": ones} | options
     return partial(
@@ -47,10 +47,10 @@ def _grouped_glu(w: Workload, x, weights, **options):
     )
 
 
-def _our_forward(w: Workload):
+def our_forward(w: Workload):
     """The call, and how to put its pre-activation in halves."""
     if w.experts:
-        run = _grouped_glu(w, w.x[..., None], from_halves(w.w_up, "blocks32", -2).permute(1, 2, 0))
+        run = grouped_glu(w, w.x[..., None], from_halves(w.w_up, "blocks32", -2).permute(1, 2, 0))
         return run, lambda pre: to_halves(pre, "blocks32", -1)
     up_first = from_halves(w.w_up.roll(w.intermediate, 0), "blocks32", -2)
     run = partial(
@@ -64,15 +64,16 @@ def _our_forward(w: Workload):
 
 
 def forward(w: Workload) -> Contest:
-    ends, (ours, in_halves) = w.ends if w.experts else None, _our_forward(w)
-    choice = quack.best("act" if w.experts else "dense_act", w)
+    ends, (ours, in_halves) = w.ends if w.experts else None, our_forward(w)
+    paired, offsets = from_halves(w.w_up, "pairs", -2), w.offsets if w.experts else None
     return Contest(
         2 * w.unit_flops,
         {
             OURS: Entrant(ours, lambda result: (in_halves(result[0][..., 0]), result[1])),
-            "QuACK": Entrant(
-                partial(quack.act, choice, w.x, from_halves(w.w_up, "pairs", -2), w.offsets if w.experts else None),
+            **quack.entrants(
+                lambda best: quack.act(best("act" if w.experts else "dense_act"), w.x, paired, offsets),
                 lambda result: (to_halves(result[0], "pairs", -1), result[1]),
+                w,
             ),
             "torch": Entrant(partial(_swiglu, w.x, w.w_up, ends)),
             "torch.compile": Entrant(partial(compiled(_swiglu), w.x, w.w_up, ends)),
@@ -106,9 +107,7 @@ def _dswiglu(dy, w_down, pre, prob, ends):
 
 def dglu(w: Workload) -> Contest:
     arguments, ones = dglu_arguments(w, from_halves(w.pre, "blocks32", -1)), torch.ones(w.experts, device="cuda")
-    peer = partial(
-        quack.dact, quack.best("dact", w), w.dy, w.w_down, from_halves(w.pre, "pairs", -1), w.prob, w.offsets
-    )
+    operands = w.dy, w.w_down, from_halves(w.pre, "pairs", -1), w.prob, w.offsets
     wrapper = partial(
         fusemm.grouped_gemm_dglu_wrapper_sm100,
         **arguments,
@@ -124,7 +123,9 @@ def dglu(w: Workload) -> Contest:
                 partial(DGLU_WITH_ACTIVATION, arguments),
                 lambda r: (to_halves(r["d_row_tensor"], "blocks32", -1), r["activation"], r["dprob_tensor"]),
             ),
-            "QuACK": Entrant(peer, lambda result: (to_halves(result[0], "pairs", -1), *result[1:])),
+            **quack.entrants(
+                lambda best: quack.dact(best("dact"), *operands), lambda r: (to_halves(r[0], "pairs", -1), *r[1:]), w
+            ),
             "torch.compile": Entrant(partial(compiled(_dswiglu), w.dy, w.w_down, w.pre, w.prob, w.ends)),
             "wrapper, one store fewer": Entrant(wrapper, None),
         },
@@ -136,9 +137,7 @@ def wgrad(w: Workload) -> Contest:
         2 * w.unit_flops,
         {
             OURS: Entrant(partial(fusemm.grouped_gemm_wgrad_wrapper_sm100, w.pre.T, w.x, None, None, w.ends)),
-            "QuACK": Entrant(
-                partial(quack.wgrad, quack.best("wgrad", w), w.pre, w.x, w.offsets), lambda result: [result]
-            ),
+            **quack.entrants(lambda best: [quack.wgrad(best("wgrad"), w.pre, w.x, w.offsets)], tuple, w),
             "torch": Entrant(partial(grouped_mm, w.pre.T, w.x, offs=w.ends), lambda result: [result]),
         },
     )
@@ -155,38 +154,3 @@ def portable(w: Workload) -> Contest:
             del os.environ["FUSEMM_MAINLOOP"]
 
     return Contest(2 * w.unit_flops, {OURS: Entrant(ours), "cuBLAS": Entrant(lambda: [w.x @ w.w_up.T])})
-
-
-def scaled(w: Workload) -> Contest:
-    """The forward fusion from block-scaled inputs, beside the same from bf16. The values are exact in every format."""
-    grid = torch.tensor([0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.bfloat16, device="cuda")
-
-    def exact(x, scale):
-        values = grid[torch.bucketize(x.abs() * (2 / x[..., :1, :].std()), grid[:-1], out_int32=True)] * x.sign()
-        values[..., ::16] = 6 * x[..., ::16].sign()
-        return values * scale
-
-    x, weights, entrants = exact(w.x, 0.25), exact(w.w_up, 2.0**-6), {}
-    for name in (None, "mxfp8", "mxfp4", "nvfp4"):
-        a, b = (fusemm.quantize(t, name) for t in (x, weights)) if name else (None, None)
-        operands = (
-            (a.data, b.data) if name else (x[..., None], weights.permute(1, 2, 0) if w.experts else weights[..., None])
-        )
-        options = {"sfa_tensor": a.scales, "sfb_tensor": b.scales, "sf_vec_size": a.block_size} if name else {}
-        if w.experts:
-            mx = (
-                {"norm_const_tensor": torch.ones(1, device="cuda"), "d_dtype": torch.float8_e4m3fn}
-                if name == "mxfp8"
-                else {}
-            )
-            run = _grouped_glu(w, *operands, **options, **mx)
-        else:
-            run = partial(
-                fusemm.gemm_swiglu_wrapper_sm100,
-                *operands,
-                ab12_dtype=torch.bfloat16,
-                c_dtype=torch.bfloat16,
-                **options,
-            )
-        entrants[name or OURS] = Entrant(run, lambda result: [result[0]])
-    return Contest(2 * w.unit_flops, entrants)

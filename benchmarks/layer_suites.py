@@ -1,6 +1,7 @@
 """Whole layers, forward and backward, and the host's cost of a call."""
 
 import time
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -32,8 +33,12 @@ def _plain_mlp(x, w_up, w_down):
     return (silu(gate) * up) @ w_down.T
 
 
+def _mlp_inputs(w: Workload):
+    return [x.requires_grad_() for x in (w.x, w.w_up, w.w_down)]
+
+
 def mlp(w: Workload) -> Contest:
-    inputs = [x.requires_grad_() for x in (w.x, w.w_up, w.w_down)]
+    inputs = _mlp_inputs(w)
     layers = {OURS: fusemm.mlp, "torch.compile": compiled(_plain_mlp)}
     return Contest(
         9 * w.unit_flops, {name: Entrant(partial(training_step, f, w.dy, *inputs)) for name, f in layers.items()}
@@ -98,10 +103,12 @@ def _quack_step(config, dy, x, w_up, w_down, ids, weights):
 def moe(w: Workload) -> Contest:
     (dy, inputs), theirs = moe_inputs(w), _transformers_experts(w)
     x, w_up, *rest = (t.detach() for t in inputs)
-    composed = partial(_quack_step, partial(quack.best, w=w), dy, x, from_halves(w_up, "pairs", -2), *rest)
+    operands = dy, x, from_halves(w_up, "pairs", -2), *rest
     layers = {OURS: fusemm.moe, "transformers, compiled": theirs}
     entrants = {name: Entrant(partial(training_step, layer, dy, *inputs)) for name, layer in layers.items()}
-    entrants["QuACK"] = Entrant(composed, lambda r: (*r[:2], to_halves(r[2], "pairs", -2), *r[3:]))
+    entrants |= quack.entrants(
+        lambda best: _quack_step(best, *operands), lambda r: (*r[:2], to_halves(r[2], "pairs", -2), *r[3:]), w
+    )
     for entrant in entrants.values():
         entrant.run()
     return Contest(
@@ -121,6 +128,28 @@ def published(w: Workload) -> Contest:
     return Contest(
         9 * w.unit_flops, {OURS: Entrant(partial(training_step, fusemm.moe, dy, *inputs))}, notes={"TFLOP/s": rates}
     )
+
+
+def growth(w: Workload) -> Contest:
+    """A training step at ten times the rows. Its peak memory leaves out the inputs."""
+    runs, peaks = {}, {}
+    for name, sized in ((OURS, replace(w)), ("tenfold", replace(w, rows=10 * w.rows))):
+        dy, inputs = moe_inputs(sized) if w.experts else (sized.dy, _mlp_inputs(sized))
+        runs[name] = partial(training_step, fusemm.moe if w.experts else fusemm.mlp, dy, *inputs)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        runs[name]()
+        peaks[name] = torch.cuda.max_memory_allocated() - before
+
+    def derive(ms: dict[str, float]) -> dict[str, dict[str, float]]:
+        return {"tenfold over one": {"time": ms["tenfold"] / ms[OURS], "memory": peaks["tenfold"] / peaks[OURS]}}
+
+    entrants = {OURS: Entrant(runs[OURS], lambda result: []), "tenfold": Entrant(runs["tenfold"], None)}
+    return Contest(9 * w.unit_flops, entrants, derive=derive)
+
+
+def growth_workloads() -> list[Workload]:
+    return [Workload("qwen3-1.7b", 8192, 2048, 6144), Workload("qwen3-30b-a3b", 65536, 2048, 768, experts=128, top_k=8)]
 
 
 def _host_time(run, count: int, flush: bool) -> float:

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from . import data, timing
+from .contest import Entrant
 from .data import Workload
 
 WINNERS = Path(__file__).with_name("quack_configs.json")
@@ -22,11 +23,11 @@ SPACE = [(*tile, *cluster) for tile in TILES for cluster in ((2, 1), (1, 2))]
 
 
 @cache
-def _config(tile_m, tile_n, pingpong, cluster_m, cluster_n):
+def _config(tile_m, tile_n, pingpong, cluster_m, cluster_n, dynamic=False):
     from quack.gemm_config import GemmConfig
 
     return GemmConfig(
-        tile_m, tile_n, pingpong=pingpong, cluster_m=cluster_m, cluster_n=cluster_n, is_dynamic_persistent=False
+        tile_m, tile_n, pingpong=pingpong, cluster_m=cluster_m, cluster_n=cluster_n, is_dynamic_persistent=dynamic
     )
 
 
@@ -99,8 +100,14 @@ def _calls(w: Workload):
     }
 
 
-def best(kernel: str, w: Workload):
-    return tuple(_winners()[w.name][kernel])
+def _best(w: Workload, dynamic: bool, kernel: str):
+    return (*_winners()[w.name][kernel], dynamic)
+
+
+def entrants(run, comparable, w: Workload) -> dict[str, Entrant]:
+    """With each of QuACK's two tile schedulers. `run` is given a function from a kernel's name to its config."""
+    names = {"QuACK": False, "QuACK, dynamic": True}
+    return {name: Entrant(partial(run, partial(_best, w, dynamic)), comparable) for name, dynamic in names.items()}
 
 
 @cache

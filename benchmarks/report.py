@@ -5,12 +5,16 @@ from statistics import geometric_mean
 
 from .contest import OURS
 
-UNFUSED = ("torch", "torch.compile")
+FASTEST = "fastest peer"
 
 
 def ratios(row: dict) -> dict[str, float]:
     found = {name: ms / row["ms"][OURS] for name, ms in row["ms"].items() if name != OURS}
-    return found | ({"best unfused": min(found[name] for name in UNFUSED)} if set(UNFUSED) <= set(found) else {})
+    return found | ({FASTEST: min(map(found.get, row["peers"]))} if len(row["peers"]) > 1 else {})
+
+
+def _figure(value: float) -> str:
+    return f"{value:.2f}" if value < 20 else f"{value:.0f}"
 
 
 def table(rows: list[dict]) -> str:
@@ -28,7 +32,7 @@ def table(rows: list[dict]) -> str:
                 f"{ms:.3g}",
                 f"{row['flops'] / ms / 1e9:.0f}" if row["flops"] else "",
                 *(f"{found[name]:.2f}" if name in found else "" for name in rivals),
-                *(f"{row['notes'][kind][name]:.0f}" if name in row["notes"][kind] else "" for kind, name in notes),
+                *(_figure(row["notes"][kind][name]) if name in row["notes"][kind] else "" for kind, name in notes),
             ]
         )
     if rivals and all(row["flops"] for row in rows):
@@ -48,17 +52,15 @@ def chart(results: dict, path: Path) -> None:
     figure.suptitle(f"Speed of fusemm over each peer, {results['gpu']}")
     panels = figure.subplots(len(shown), squeeze=False, height_ratios=heights, sharex=True)[:, 0]
     for panel, suite in zip(panels, shown.values(), strict=True):
-        rows, first = suite["rows"], ratios(suite["rows"][0])
-        peers = [name for name in suite["rows"][0]["peers"] if name not in UNFUSED or "best unfused" not in first]
-        peers = sorted(peers + ["best unfused"] * ("best unfused" in first), key=lambda name: name != "QuACK")
-        for index, name in enumerate(peers):
-            places = [place + (index - (len(peers) - 1) / 2) * 0.8 / len(peers) for place in range(len(rows))]
-            bars = panel.barh(places, [ratios(row)[name] for row in rows], 0.8 / len(peers), label=name)
+        rows = suite["rows"]
+        for shift, label in ((-0.2, "QuACK, the faster scheduler"), (0.2, "torch or transformers, the fastest")):
+            found = [min(ratios(row)[x] for x in row["peers"] if ("QuACK" in x) == ("QuACK" in label)) for row in rows]
+            bars = panel.barh([place + shift for place in range(len(rows))], found, 0.4, label=label)
             panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
         panel.set_yticks(range(len(rows)), [row["workload"] for row in rows])
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set_title(suite["title"], loc="left", fontsize=10)
         panel.invert_yaxis()
         panel.margins(x=0.08)
-        panel.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=110)

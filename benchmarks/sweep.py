@@ -1,141 +1,142 @@
-"""Times every GEMM of the benchmarks under each of our configs: the data behind `backends/cute/config.py`.
+"""Times GEMMs under every config, and fits the constants of `backends/cute/config.py` to the times.
 
-python -m benchmarks.sweep results.json
+python -m benchmarks.sweep measure times.json --families other    # on a GPU
+python -m benchmarks.sweep fit times.json                         # anywhere; prints the constants and what they lose
 """
 
+import argparse
 import json
-import multiprocessing
-import sys
+import os
 from collections.abc import Iterator
-from dataclasses import astuple
-from functools import partial
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
-from unittest import mock
 
+import numpy as np
 import torch
+from scipy.optimize import least_squares
 
 from fusemm.backends.cute import config
-from fusemm.backends.cute.lowering import Lowering, Target
-from fusemm.engine.program import Tiles
+from fusemm.backends.cute.config import Choice, Costs
+from fusemm.backends.cute.plan import Config
+from fusemm.backends.cute.targets import Target
+from fusemm.engine.call import scale_view
+from fusemm.engine.program import Operand, Tiles
 from fusemm.fusions.dense_swiglu import SWIGLU
 from fusemm.fusions.grouped_glu import GLU
 from fusemm.fusions.grouped_wgrad import WGRAD
 from fusemm.layers.api import make_options
 from fusemm.layers.dense import MLP
 from fusemm.layers.experts import MOE
-from fusemm.runtime import compiler
+from fusemm.quantization import FORMATS
+from fusemm.runtime import device
+from fusemm.tools import precompile, timing, tuning
+from fusemm.tools.rehearsal import Rehearsal, by_events
 
-from . import data, timing
+from . import data
 from .data import Workload
 from .kernel_suites import DGLU_WITH_ACTIVATION, dglu_arguments
 
 TARGET = Target("sm_90a", 132)
 
 
-def _operations(w: Workload, make_saved) -> Iterator[tuple]:
+def _operations(w: Workload) -> Iterator[tuple]:
     options, tokens = make_options("swiglu", "halves", False, 0), w.rows // w.top_k
     layer, arrays = MLP, {"x": w.x[:tokens], "w_up": w.w_up, "w_down": w.w_down, "options": options}
     if not w.experts:
         yield "swiglu", SWIGLU, {"a_tensor": w.x, "b_tensor": w.w_up, "ab12_dtype": "bfloat16", "c_dtype": "bfloat16"}
     else:
         layer, arrays = MOE, arrays | {"expert_ids": w.choices, "expert_weights": w.prob.view(tokens, -1)}
-        shared = {"padded_offsets": w.ends, "alpha_tensor": w.prob[: w.experts], "prob_tensor": w.prob}
-        if not w.name.startswith("sonic"):
-            yield "glu", GLU, {"a_tensor": w.x, "b_tensor": w.w_up, "generate_c": True, **shared}
-        if not w.decode and not w.name.startswith("sonic"):
-            yield "dglu", DGLU_WITH_ACTIVATION, dglu_arguments(w, w.pre)
-            yield "wgrad", WGRAD, {"a_tensor": w.pre.T, "b_tensor": w.x, "offsets_tensor": w.ends}
+        shared = {"padded_offsets": w.ends, "alpha_tensor": w.prob.new_ones(w.experts), "prob_tensor": w.prob}
+        yield "glu", GLU, {"a_tensor": w.x, "b_tensor": w.w_up, "generate_c": True, **shared}
+        yield "dglu", DGLU_WITH_ACTIVATION, dglu_arguments(w, w.pre)
+        yield "wgrad", WGRAD, {"a_tensor": w.pre.T, "b_tensor": w.x, "offsets_tensor": w.ends}
     yield f"{layer.name}.forward", layer.forward, arrays | {"save": True}
-    saved = make_saved(layer.forward, arrays | {"save": True})
+    made = layer.forward.program(arrays | {"save": True})[0].allocations
+    saved = {name: torch.empty_strided(b.shape, b.strides, dtype=getattr(torch, b.dtype)) for name, b in made.items()}
     yield f"{layer.name}.backward", layer.backward, arrays | saved | {"grad": w.dy[:tokens], "wanted": tuple(arrays)}
 
 
-def _buffers(program, arguments, device: str) -> dict:
-    made = {
-        name: torch.empty_strided(b.shape, b.strides, dtype=getattr(torch, b.dtype), device=device)
-        for name, b in program.allocations.items()
-    }
-    return {name: arguments[name] for name in program.given} | made
-
-
-def _variants(step: Tiles) -> dict:
-    """The step's lowering under each config that can run it."""
+def products(w: Workload) -> dict[str, Tiles]:
+    """Every GEMM of the workload's fusions and layer, and the forward ones again with quantised weights."""
     found = {}
-    for candidate in config.CONFIGS:
-        with mock.patch.object(config, "choose", lambda plan_with, *_, c=candidate: plan_with(c)):
-            try:
-                found[astuple(candidate)] = Lowering([step], TARGET)
-            except ValueError:
-                continue
+    for name, operation, arguments in _operations(w):
+        steps = [step for step in operation.program(arguments)[0].steps if isinstance(step, Tiles) and step.a]
+        for number, step in enumerate(steps):
+            found[f"{name}.{number}"] = step
+            for packing in ("mxfp8", "nvfp4") if name.endswith("forward") else ():
+                (dtype, scale_dtype, block), values = FORMATS[packing], step.b.values
+                weights = Operand(replace(values, dtype=dtype), scale_view("scales", scale_dtype, values.shape, block))
+                found[f"{name}.{number}.{packing}"] = replace(step, b=weights)
     return found
 
 
-def _compile(launch) -> None:
-    compiler.cached_object(launch, TARGET.arch)
+def _plan(step: Tiles, option: Config):
+    return next(x.kernel.plan for x in tuning.lower(step, TARGET, Choice(option)).launches if hasattr(x.kernel, "plan"))
 
 
-def precompile(families) -> None:
-    launches = {}
-    for w in data.load(*families, device="cpu"):
-        for _, operation, arguments in _operations(w, lambda op, given: _buffers(op.program(given)[0], given, "cpu")):
-            program = operation.program(arguments)[0]
-            lowerings = [Lowering(program.steps, TARGET)]
-            lowerings += [
-                x for step in program.steps if isinstance(step, Tiles) and step.a for x in _variants(step).values()
-            ]
-            launches |= {launch.signature: launch for lowering in lowerings for launch in lowering.launches}
-    print(f"{len(launches)} kernels")
-    with multiprocessing.get_context("fork").Pool() as pool:
-        pool.map(_compile, list(launches.values()), chunksize=1)
-
-
-def _bound(lowering: Lowering, buffers: dict) -> list:
-    buffers = buffers | {
-        name: torch.empty(size, dtype=torch.uint8, device="cuda") for name, size in lowering.scratch.items()
+def contenders(step: Tiles) -> list[Choice]:
+    """Those that the model does not think hopeless."""
+    prices = {
+        x: config.cycles(_plan(step, x.config), step, TARGET.sm_count) for x in tuning.legal_choices(step, TARGET)
     }
+    return [choice for choice, price in prices.items() if price < 1.5 * min(prices.values())]
 
-    def launch_one(function, launch):
-        function(
-            0,
-            *(buffers[name].data_ptr() for name in launch.buffers.values()),
-            *launch.sizes.values(),
-            *launch.scalars.values(),
+
+def measure(path: Path, families: list[str]) -> None:
+    workloads = data.load(*families, device="cpu")
+    work = [(w, name, step, contenders(step)) for w in workloads for name, step in products(w).items()]
+    lowerings = [tuning.lower(step, TARGET, choice) for *_, step, choices in work for choice in choices]
+    list(precompile.in_parallel((x for y in lowerings for x in y.launches), TARGET.arch, os.cpu_count()))
+    rows = []
+    for w, name, step, choices in work:
+        with device.current(0), Rehearsal(step) as rehearsal:
+            runs = {x.config: rehearsal.run_of(tuning.lower(step, TARGET, x)) for x in choices}
+            times = timing.interleave(runs, by_events, rounds=3, burst_ms=2)
+        rows.append([asdict(w), name, [[astuple(option), ms] for option, ms in times.items()]])
+        path.write_text(json.dumps(rows))
+
+
+def losses(samples: list, costs: Costs) -> np.ndarray:
+    """For each product, the time of the model's choice over the best."""
+    chosen = [min(times, key=lambda plan: config.cycles(plan, step, TARGET.sm_count, costs)) for step, times in samples]
+    return np.array([times[plan] / min(times.values()) for plan, (_, times) in zip(chosen, samples, strict=True)])
+
+
+def fit(samples: list) -> Costs:
+    """Only the ranking matters, so a product's errors are taken about their mean, and its leaders weigh most."""
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        costs, found = Costs(*np.exp(logs)), [0.02 * (logs - np.log(config.COSTS))]
+        for step, times in samples:
+            measured = np.array([*times.values()])
+            error = np.log([config.cycles(plan, step, TARGET.sm_count, costs) for plan in times] / measured)
+            weights = (measured.min() / measured) ** 3
+            found.append(weights * (error - np.average(error, weights=weights**2)))
+        return np.concatenate(found)
+
+    best = least_squares(errors, np.log(config.COSTS), loss="soft_l1", f_scale=0.05).x
+    return Costs(*(float(f"{x:.3g}") for x in np.exp(best)))
+
+
+def report(samples: list) -> None:
+    for label, costs in (("now", config.COSTS), ("fitted", fit(samples))):
+        lost = losses(samples, costs)
+        print(
+            f"{label}: {costs}\n  over the best of {len(lost)} products: mean {lost.mean():.3f}, worst {lost.max():.2f}"
         )
 
-    return [partial(launch_one, compiler.function(launch, TARGET.arch), launch) for launch in lowering.launches]
 
-
-def sweep(w: Workload) -> Iterator[dict]:
-    for name, operation, arguments in _operations(w, lambda op, given: op(given)):
-        program = operation.program(arguments)[0]
-        buffers = _buffers(program, arguments, "cuda")
-        for number, step in enumerate(program.steps):
-            chosen = Lowering([step], TARGET)
-            for launch in _bound(chosen, buffers):
-                launch()
-            if isinstance(step, Tiles) and step.a:
-                runs = {key: _bound(lowering, buffers)[0] for key, lowering in _variants(step).items()}
-                rough = timing.interleave(runs, rounds=1, burst_ms=2, flush=w.decode)
-                close = {key: run for key, run in runs.items() if rough[key] < 1.35 * min(rough.values())}
-                times = rough | timing.interleave(close, rounds=2, burst_ms=50, flush=w.decode)
-                yield {
-                    "workload": w.name,
-                    "step": f"{name}.{number}",
-                    "problem": step.problem,
-                    "chosen": str(astuple(chosen.launches[0].kernel.plan.config)),
-                    "ms": {str(key): round(ms, 4) for key, ms in times.items()},
-                }
-
-
-def main(path: str, *families: str) -> None:
-    families = families or ("dense", "grouped")
-    precompile(families)
-    rows, workloads = [], data.load(*families)
-    while workloads:
-        rows += sweep(workloads.pop(0))
-        torch.cuda.empty_cache()
-        Path(path).write_text(json.dumps(rows))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("action", choices=("measure", "fit"))
+    parser.add_argument("path", type=Path)
+    parser.add_argument("--families", nargs="+", default=["dense", "grouped", "other"], help="of workloads.json")
+    args = parser.parse_args()
+    if args.action == "measure":
+        return measure(args.path, args.families)
+    rows = [(products(Workload(**w))[name], times) for w, name, times in json.loads(args.path.read_text())]
+    report([(step, {_plan(step, Config(*option)): ms for option, ms in times}) for step, times in rows])
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,15 +1,15 @@
-"""Times rivals in turn. The card is limited by power, so each runs long enough to settle at its own clock."""
+"""The benchmarks' clocks."""
 
-import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-Run = Callable[[], Any]
+from fusemm.tools import timing
+from fusemm.tools.timing import Run
 
 
 @cache
@@ -48,21 +48,6 @@ def by_clock(run: Run, count: int, flush: bool = False) -> float:
 
 
 def interleave(
-    runs: Mapping[Any, Run],
-    *,
-    rounds: int = 5,
-    burst_ms: float = 80.0,
-    flush: bool = False,
-    timer: Callable[[Run, int, bool], float] = by_events,
+    runs: Mapping[Any, Run], *, flush: bool = False, timer: Callable[..., float] = by_events, **options: Any
 ) -> dict[Any, float]:
-    """The median over rounds. Their order is shuffled, since a rival that draws little power speeds up the next."""
-    for run in runs.values():
-        run()
-    counts = {
-        name: min(max(round(burst_ms / timer(run, 2, flush)), 3), 50 if flush else 250) for name, run in runs.items()
-    }
-    shuffler, times = random.Random(0), {name: [] for name in runs}
-    for _ in range(rounds):
-        for name in shuffler.sample(list(runs), len(runs)):
-            times[name].append(timer(runs[name], counts[name], flush))
-    return {name: statistics.median(values) for name, values in times.items()}
+    return timing.interleave(runs, partial(timer, flush=flush), longest=50 if flush else 600, **options)

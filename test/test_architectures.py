@@ -13,10 +13,8 @@ from oracle import BF16, E4M3, FP4
 from processes import ROOT, python, run
 from test_layers import build, ours, results
 
-from fusemm.backends.cute import blackwell, config, loaders, tcgen05
-from fusemm.backends.cute.lowering import Lowering
+from fusemm.backends.cute import blackwell, loaders, tcgen05
 from fusemm.backends.cute.targets import ARCHITECTURES, BLACKWELL, HOPPER, PORTABLE, Target
-from fusemm.fusions.grouped_glu import GLU
 from fusemm.runtime import compiler, device
 from fusemm.tools.precompile import launches_of
 
@@ -31,6 +29,7 @@ B200 = TARGETS[3]
 EXPECTED = {
     "PortableGemm": ("mma.sync.aligned.m16n8k16", "ldmatrix", "cp.async.cg"),
     "HopperGemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "multicast", "setmaxnreg"),
+    "SwappedGemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg"),
     "BlackwellGemm": (
         "tcgen05.alloc",
         "tcgen05.mma",
@@ -105,13 +104,6 @@ def test_each_kernel_family_compiles(family, target, tmp_path):
     assert any(map(gemm_of, launches))
     for launch in launches:
         compiled_ptx(launch, target, tmp_path)
-
-
-@pytest.mark.parametrize("forced", list(config.CONFIGS), ids=lambda c: f"{c.tile_m}x{c.tile_n}{'p' * c.pingpong}")
-def test_each_hopper_config_compiles(forced, tmp_path):
-    with mock.patch.object(config, "choose", lambda plan_with, *_: plan_with(forced)):
-        (launch,) = Lowering(GLU.program(cases.grouped("grouped_gemm_glu", "bf16")[1])[0].steps, TARGETS[2]).launches
-    compiled_ptx(launch, TARGETS[2], tmp_path)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_100a"])

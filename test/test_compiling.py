@@ -46,7 +46,7 @@ def test_sizes_and_scalars_choose_among_a_few_kernels():
     for rows in range(1, 4097):
         sized = {name: arguments[name][:rows] for name in ("a_tensor", "prob_tensor")} | {"geglu_alpha": rows / 7}
         kernels |= {launch.signature for launch in Lowering(GLU.program(arguments | sized)[0].steps, H100).launches}
-    assert len(kernels) == len({signature[0].config for signature in kernels}) <= 5
+    assert len(kernels) == len({signature[0].config for signature in kernels}) <= 8
 
 
 def test_programs_are_cached_by_shape_and_dtype_and_bounded(monkeypatch):
@@ -131,3 +131,16 @@ def test_jax_lowers_for_a_gpu_once_for_all_shapes(folder, caplog, monkeypatch):
             text = jax.jit(fusemm.linear).trace(**arrays).lower(lowering_platforms=("cuda",)).as_text()
             assert len(re.findall("custom_call @CuteDSL", text)) == 1 and "callback" not in text
     assert compilations(caplog) == 1
+
+
+def test_jax_fences_the_launches_that_write_in_place(monkeypatch):
+    from fusemm.jax import programs
+
+    monkeypatch.setattr(programs, "_first_gpu", lambda: SimpleNamespace(local_hardware_id=0))
+    monkeypatch.setattr(programs, "lower_for_device", lambda program, *_: Lowering(program.steps, H100))
+    x, w, ends = np.ones((3, 13, 64), BF16), np.ones((2, 64, 64), BF16), np.array([[4, 9]] * 3, np.int32)
+    layer = jax.vmap(lambda x, ends: fusemm.linear(x, w, group_ends=ends))
+    text = jax.jit(layer).trace(x, ends).lower(lowering_platforms=("cuda",)).as_text()
+    assert re.search(
+        r"optimization_barrier.*\n.*custom_call @CuteDSL.*output_operand_aliases = \[#.*\n.*optimization_barrier", text
+    )

@@ -69,7 +69,7 @@ def test_bad_input_is_named():
     with pytest.raises(TypeError, match="scale needs an annotation"):
         fusemm.epilogue(lambda acc, scale: acc * scale)
 
-    def clashing(acc, sfa_tensor: formula.RowVector):
+    def clashing(acc, sfa_tensor: fusemm.formula.RowVector):
         return acc * sfa_tensor
 
     with pytest.raises(TypeError, match="sfa_tensor has a name"):

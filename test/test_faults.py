@@ -1,8 +1,5 @@
 """Faults that other grouped-GEMM libraries have had, each as a small input with its right result."""
 
-import gc
-from unittest import mock
-
 import cases
 import jax
 import jax.numpy as jnp
@@ -11,12 +8,10 @@ import oracle
 import plain
 import pytest
 import torch
-from libraries import bits, library
+from libraries import library
 from oracle import BF16, E4M3, E8M0, F32, FP4
 
 import fusemm
-from fusemm.backends.cute import config
-from fusemm.engine.operation import Operation
 
 
 def ones(*shape, device, dtype=torch.bfloat16, grad=False):
@@ -101,49 +96,6 @@ def test_scaled_groups_off_the_atom_grid_give_nan_and_not_other_numbers(lib):
     fusion, arguments = cases.wgrad("mxfp8", sizes=(128, 128), spare=0)
     found = lib.run(fusion, arguments | {"offsets_tensor": np.array([96, 256], np.int32)})["wgrad_tensor"].astype(F32)
     assert np.isfinite(found[0]).all() and np.isnan(found[1]).all()
-
-
-def forget_programs():
-    for operation in [x for x in gc.get_objects() if issubclass(type(x), Operation)]:
-        operation.clear()
-
-
-@pytest.fixture
-def force():
-    """Makes a config the choice wherever it is legal."""
-    choose = config.choose
-
-    def apply(forced):
-        patch.side_effect = lambda plan_with, *rest: (
-            choose(plan_with, *rest) if plan_with(forced).objection() else plan_with(forced)
-        )
-        forget_programs()
-
-    with mock.patch.object(config, "choose", side_effect=choose) as patch:
-        yield apply
-    forget_programs()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("forced", list(config.CONFIGS), ids=lambda c: f"{c.tile_m}x{c.tile_n}{'p' * c.pingpong}")
-def test_every_config_gives_the_same_right_bits(forced, force):
-    from test_layers import results
-
-    lib, glu = (
-        library("torch-cuda"),
-        cases.grouped("grouped_gemm_glu", "bf16", (257, 255), 640, 256, spare=0, generate_c=True),
-    )
-    arrays, _ = plain.inputs("moe", tokens=(6000,), hidden=520, inner=328)
-
-    def run():
-        layer = results(lib, fusemm.moe, arrays)
-        return lib.run(*glu), {name: bits(x) for name, x in layer.items() if name != "expert_weights"}
-
-    _, usual = run()
-    force(forced)
-    fused, layer = run()
-    oracle.check(*glu, fused)
-    np.testing.assert_equal(layer, usual)
 
 
 @pytest.mark.parametrize("scaled", [False, True])

@@ -66,6 +66,15 @@ def test_initial_values_apply_on_every_call(form):
         np.testing.assert_array_equal([total[0], doubled, peak], [x + 1, 2 * x, x])
 
 
+@pytest.mark.gpu
+def test_an_aliased_input_may_be_a_slice_of_a_loop():
+    vector, stack = jax.ShapeDtypeStruct((8,), jnp.float32), jnp.arange(24.0).reshape(3, 8, 1)
+    shapes = (jax.ShapeDtypeStruct((8, 1), jnp.float32), vector, vector)
+    function = fusemm.jax.call(launch, output_shape_dtype=shapes, input_output_aliases={1: 0}, step=1.0)
+    totals = jax.jit(lambda stack: jax.lax.map(lambda total: function(jnp.ones(8), total)[0], stack))(stack)
+    np.testing.assert_array_equal(totals, stack + 2)
+
+
 def test_helpers():
     desc = fusemm.jax.row_major_desc((4, 6, 1), jnp.bfloat16, "a")
     assert (desc.dtype, desc.stride, str(desc.device)) == (cutlass.BFloat16, (6, 1, 1), "cuda:0")

@@ -56,9 +56,13 @@ def volume(spread, dtype=torch.float64):
     [("pull", "dct1", torch.float32), ("pull", "dft", torch.float64), ("grad", "zero", torch.float64)],
 )
 def test_bricks_of_points_agree_with_the_host(name, bound, dtype, spread):
-    function, (field, grid) = getattr(pushpull, name), volume(spread, dtype)
-    found = function(field.cuda(), grid.cuda(), spline=3, bound=bound)
-    torch.testing.assert_close(found.cpu(), function(field, grid, spline=3, bound=bound))
+    def results(where):
+        given = [x.to(where).requires_grad_() for x in volume(spread, dtype)]
+        found = getattr(pushpull, name)(*given, spline=3, bound=bound)
+        return [x.cpu() for x in (found, *torch.autograd.grad(found, given, found.detach()))]
+
+    for found, wanted in zip(results("cuda"), results("cpu"), strict=True):
+        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4 * wanted.abs().max().item())
 
 
 def test_bricks_compile_with_shared_memory(tmp_path):

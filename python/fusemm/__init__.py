@@ -81,6 +81,7 @@ _EXPORTS = {
         "gemm_proj_rope_mxfp8_jax_sm100",
     ),
     "fusions.custom": ("epilogue",),
+    "tools.tuning": ("tuning",),
     "raw.api": ("kernel",),
     "layers.activation": ("Activation",),
     "layers.api": ("linear", "mlp", "moe"),

@@ -72,6 +72,12 @@ def recording() -> Iterator[list[Program]]:
         _recordings.pop()
 
 
+def forget_programs() -> None:
+    """So that the next call of each shape is lowered again."""
+    for listener in protocol.listeners:
+        listener()
+
+
 def idle_clusters() -> int:
     text = os.environ.get(_MARGIN, "0")
     if not text.strip().isdecimal():

@@ -40,6 +40,14 @@ def row_major_desc(shape: Sequence[int], dtype: Any, name: str) -> TensorDesc:
     return TensorDesc(canonical, tuple(shape), strides, stride_order_of(shape, strides), Device("cuda", 0), name=name)
 
 
+def fenced(custom_call: Callable[..., Any]) -> Callable[..., Any]:
+    """For a custom call that writes in place.
+
+    XLA would fuse a loop's slicing into it, and so give an input and its aliased output different memory.
+    """
+    return lambda *arrays: jax.lax.optimization_barrier(custom_call(*jax.lax.optimization_barrier(arrays)))
+
+
 def _specs(specs: Any, count: int, name: str) -> list[Any]:
     listed = [None] * count if specs is None else [specs] if isinstance(specs, TensorSpec) else list(specs)
     if len(listed) != count:
@@ -87,7 +95,7 @@ def call(
         def in_declared_order(stream: Any, *buffers: Any) -> None:
             _invoke(fn, stream, buffers, given, structure, count, owners, kwargs)
 
-        results = cutlass_call(
+        launch = cutlass_call(
             in_declared_order,
             output_shape_dtype=tuple(leaves),
             output_spec=output_specs,
@@ -96,7 +104,9 @@ def call(
             allow_cuda_graph=allow_cuda_graph,
             compile_options=compile_options,
             use_static_tensors=use_static_tensors,
-        )(*inputs, *(start(leaves[index]) for index, start in starts.items()))
+        )
+        launch = fenced(launch) if owners else launch
+        results = launch(*inputs, *(start(leaves[index]) for index, start in starts.items()))
         return jax.tree.unflatten(structure, results)
 
     return run

@@ -8,12 +8,14 @@ results, `(0, high bits, low bits)`, which cost no memory and which that code re
 import json
 import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from cutlass import Int32, Int64, cute
 from cutlass.jax import TensorSpec, cutlass_call, register_ffi
+from jax.custom_batching import sequential_vmap
 from jax.extend.mlir import ir
 
 from ..backends.cute import kernel as kernels
@@ -21,6 +23,7 @@ from ..backends.cute.dsl import as_float
 from ..backends.cute.lowering import Launch
 from ..runtime import cache
 from ..runtime.compiler import TRACING
+from .calls import fenced
 
 _LOW_BITS = 30
 _custom_calls: dict[Any, tuple[str, dict[str, bytes | int]]] = {}
@@ -106,11 +109,13 @@ def run(
         jax.ShapeDtypeStruct(x.shape, x.dtype)
         for x in (values[name] if name in values else shapes[name] for name in outputs)
     ]
-    written = jax.ffi.ffi_call(
+    call = jax.ffi.ffi_call(
         target,
         results + [_carrier(number) for number in numbers],
         has_side_effect=has_side_effect,
         input_output_aliases=dict(aliases),
         vmap_method="sequential",
-    )(*(values[name] for name in inputs), **settings)
+    )
+    call = partial(call, **settings)
+    written = (sequential_vmap(fenced(call)) if aliases else call)(*(values[name] for name in inputs))
     values.update(zip(outputs, written, strict=False))

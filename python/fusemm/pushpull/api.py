@@ -71,7 +71,7 @@ class _Call:
         return self.grid.__array_namespace__().zeros(shape, dtype=self.grid.dtype)
 
     def run(self, kernel: Any, *arrays: Array) -> Any:
-        return kernel(*arrays, self.grid, self.options, **kernels.geometry(kernel, self.points, self.options))
+        return kernel(*arrays, self.grid, self.options, **kernels.geometry(self.points, self.options))
 
     def splat(self, kernel: Any, out: Array, shape: tuple[int, ...], *inputs: Array) -> Array:
         """A starting value that autodiff follows is added apart, since the kernel's gradient does not cover it."""

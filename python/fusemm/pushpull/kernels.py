@@ -12,13 +12,12 @@ from ..formats.layouts import round_up
 from ..raw.api import kernel
 from . import point
 from .backends import BLOCK, AllPoints, Block, Thread
-from .splines import Options
+from .splines import DST1, DST2, Options
 
 
-def geometry(launched: Any, points: Sequence[int], options: Options) -> dict[str, Any]:
-    """Points are dealt in order, or in whole bricks where those share enough nodes to read them together."""
-    wide = options.dims == 3 and options.spline >= 2 and all(map(int.__ge__, points[::-1], BLOCK))
-    if wide and launched in (pull, grad):
+def geometry(points: Sequence[int], options: Options) -> dict[str, Any]:
+    """A volume's points are dealt in whole bricks, whose nodes overlap most. Any others are dealt in order."""
+    if options.dims == 3 and all(map(int.__ge__, points[::-1], BLOCK)):
         counts = (points[-1], round_up(points[-2], BLOCK[1]), math.prod(points[:-3]) * round_up(points[-3], BLOCK[2]))
         if max(counts[1:]) < 2**17:
             return {"thread_count": (round_up(counts[0], BLOCK[0]), *counts[1:]), "group_size": BLOCK}
@@ -38,9 +37,13 @@ def _on_thread(operation: Callable[..., None], thread: Any, *arguments: Any) -> 
     *points, _ = (grid := arguments[-2]).shape
     if not isinstance(thread, tuple):
         return operation(Thread(grid.element_type), (*_unravel(thread, points),), *arguments)
-    # Threads past an edge repeat the last point.
     q = [*_unravel(thread[2], [*points[:-3], (points[-3] + (BLOCK[2] - 1)) & -BLOCK[2]]), thread[1], thread[0]]
-    return operation(Block(grid.element_type), (*map(dsl.least, q, [n - 1 for n in points]),), *arguments)
+    options = arguments[-1]
+    if operation in (point.pull, point.grad) and options.spline >= 2 and options.bound not in (DST1, DST2):
+        # Threads past an edge repeat the last point, which is harmless as nothing is added to.
+        return operation(Block(grid.element_type), (*map(dsl.least, q, [n - 1 for n in points]),), *arguments)
+    with dsl.when((q[-3] < points[-3]) & (q[-2] < points[-2]) & (q[-1] < points[-1])):
+        return operation(Thread(grid.element_type), (*q,), *arguments)
 
 
 def _on_host(operation: Callable[..., None]) -> Callable[..., None]:

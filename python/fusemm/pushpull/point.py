@@ -5,8 +5,8 @@ from functools import reduce
 from operator import add, and_
 from typing import Any
 
-from .backends import Lattice
-from .splines import Options, is_kept, nodes
+from .backends import Lattice, Window
+from .splines import Node, Options, is_kept, weights
 
 Orders = tuple[int, ...]  # How often a weight is differentiated along each axis.
 
@@ -14,12 +14,12 @@ Orders = tuple[int, ...]  # How often a weight is differentiated along each axis
 class Point:
     def __init__(self, xp: Any, q: tuple[Any, ...], grid: Any, field: Any, options: Options, derivatives: int) -> None:
         self.xp, self.q, self.dims = xp, q, options.dims
-        self._batch, extents = q[: -self.dims], field.shape[-self.dims - 1 : -1]
+        extents = field.shape[-self.dims - 1 : -1]
         coordinates = [xp.real(grid[(*q, axis)]) for axis in range(self.dims)]
         sides = list(zip(coordinates, extents, strict=True))
         self._kept = reduce(and_, (is_kept(xp, x, n, options.extrapolate) for x, n in sides))
-        self._nodes = [nodes(xp, x, n, options, derivatives) for x, n in sides]
-        self._places = [[node.place for node in axis] for axis in self._nodes]
+        firsts, self._weights = zip(*(weights(xp, x, options, derivatives) for x in coordinates), strict=True)
+        self._window = Window(q[: -self.dims], firsts, options.spline + 1, options.bound)
         self.plain: Orders = (0,) * self.dims
         self.slopes = [self.along(axis) for axis in range(self.dims)]
 
@@ -29,6 +29,12 @@ class Point:
     def masked(self, value: Any) -> Any:
         return self.xp.where(self._kept, value, self.xp.real(0.0))
 
+    def _signed(self, lattice: Lattice, axis: int) -> list[tuple[Node, list[Any]]]:
+        return [
+            (node, factors if node.negative is None else [self.xp.where(node.negative, -w, w) for w in factors])
+            for node, factors in zip(lattice.nodes[axis], self._weights[axis], strict=True)
+        ]
+
     def gather(self, field: Any, channel: Any, wanted: Sequence[Orders]) -> list[Any]:
         """Sums one axis at a time, so that the wanted orders share their inner sums."""
 
@@ -36,30 +42,30 @@ class Point:
             if axis == self.dims:
                 return {(): lattice.read(at)}
             terms: dict[Orders, list[Any]] = {orders[axis:]: [] for orders in wanted}
-            for node, step in zip(self._nodes[axis], lattice.steps[axis], strict=True):
-                for inner, value in contract(lattice, at + step, axis + 1).items():
+            for node, factors in self._signed(lattice, axis):
+                for inner, value in contract(lattice, at + node.place, axis + 1).items():
                     value = value if node.live is None else self.xp.where(node.live, value, self.xp.real(0.0))
                     for orders in [orders for orders in terms if orders[1:] == inner]:
-                        terms[orders].append(node.weights[orders[0]] * value)
+                        terms[orders].append(factors[orders[0]] * value)
             return {orders: reduce(add, values) for orders, values in terms.items()}
 
         def sums(lattice: Lattice) -> list[Any]:
             return [*map(contract(lattice, lattice.origin, 0).get, wanted)]
 
-        return [*map(self.masked, self.xp.sample(field, self._batch, channel, self._places, sums))]
+        return [*map(self.masked, self.xp.sample(field, channel, self._window, sums))]
 
     def scatter(self, field: Any, channel: Any, amounts: Mapping[Orders, Any]) -> None:
-        lattice = self.xp.lattice(field, self._batch, channel, self._places)
+        lattice = self.xp.lattice(field, channel, self._window)
 
         def spread(at: Any, axis: int, amounts: Mapping[Orders, Any], live: Any) -> None:
             if axis == self.dims:
                 return lattice.add(at, amounts[()], live)
-            for node, step in zip(self._nodes[axis], lattice.steps[axis], strict=True):
+            for node, factors in self._signed(lattice, axis):
                 inner: dict[Orders, list[Any]] = {}
                 for orders, amount in amounts.items():
-                    inner.setdefault(orders[1:], []).append(node.weights[orders[0]] * amount)
+                    inner.setdefault(orders[1:], []).append(factors[orders[0]] * amount)
                 sums = {orders: reduce(add, values) for orders, values in inner.items()}
-                spread(at + step, axis + 1, sums, live if node.live is None else live & node.live)
+                spread(at + node.place, axis + 1, sums, live if node.live is None else live & node.live)
 
         spread(lattice.origin, 0, amounts, self._kept)
 

@@ -23,8 +23,8 @@ class Options(NamedTuple):
 
 class Node(NamedTuple):
     place: Any  # Always inside the axis.
-    live: Any  # False where the boundary's sign is 0; None if it never is.
-    weights: list[Any]  # The spline and its derivatives, with the boundary's sign.
+    live: Any = None  # False where the boundary's sign is 0; None if it never is.
+    negative: Any = None  # Likewise for a sign of -1.
 
 
 @cache
@@ -45,14 +45,14 @@ def _weight(xp: Any, t: Any, options: Options, node: int, derivative: int) -> An
     return xp.where(value < 0, -value, value) if options.abs and derivative else value
 
 
-def _mapped(xp: Any, first: Any, count: int, n: Any, bound: int) -> list[tuple[Any, Any, Any]]:
-    """Each node's index, whether it counts, and whether its sign is negative."""
-    if bound in (ZERO, REPLICATE, NO_CHECK):
-        nodes = [first + step for step in range(count)]
-        inside = [None if bound == REPLICATE else (j >= 0) & (j < n) for j in nodes]
-        return [
-            (xp.where(j < 0, 0, xp.where(j < n, j, n - 1)), live, None) for j, live in zip(nodes, inside, strict=True)
-        ]
+def mapped_nodes(xp: Any, first: Any, count: int, n: Any, bound: int) -> list[Node]:
+    """Where the boundary sends `count` nodes from number `first` on."""
+    numbers = [first + step for step in range(count)]
+    if bound == REPLICATE:
+        return [Node(xp.where(j < 0, 0, xp.where(j < n, j, n - 1))) for j in numbers]
+    if bound in (ZERO, NO_CHECK):
+        inside = [(j >= 0) & (j < n) for j in numbers]
+        return [Node(xp.where(live, j, 0), live) for j, live in zip(numbers, inside, strict=True)]
     mirror = {DCT1: 2 * n - 2, DST1: 2 * n}.get(bound, 2 * n - 1)
     period = {DCT1: mirror, DST1: mirror + 2, DFT: n}.get(bound, 2 * n)
     period = xp.where(n == 1, 1, period) if bound in (DCT1, DST1) else period
@@ -61,7 +61,7 @@ def _mapped(xp: Any, first: Any, count: int, n: Any, bound: int) -> list[tuple[A
         live = (m != n) & (m != 2 * n + 1) if bound == DST1 else None
         index = xp.where(m < n, m, mirror - m)
         mapped.append(
-            (index if live is None else xp.where(live, index, 0), live, m >= n if bound in (DST1, DST2) else None)
+            Node(index if live is None else xp.where(live, index, 0), live, m >= n if bound in (DST1, DST2) else None)
         )
         m = xp.where(m + 1 == period, 0, m + 1)
     return mapped
@@ -75,15 +75,13 @@ def is_kept(xp: Any, x: Any, n: Any, extrapolate: int) -> Any:
     return (x >= -reach) & (x <= xp.real(n) + (reach - 1))
 
 
-def nodes(xp: Any, x: Any, n: Any, options: Options, derivatives: int) -> list[Node]:
+def weights(xp: Any, x: Any, options: Options, derivatives: int) -> tuple[Any, list[list[Any]]]:
+    """The first node's number, and for each node the spline and its derivatives."""
     x = xp.where(x > -_FARTHEST, xp.where(x < _FARTHEST, x, xp.real(_FARTHEST)), xp.real(-_FARTHEST))
     whole = xp.floor(x)
     t, first = x - whole, xp.integer(whole) - options.spline // 2
     if options.spline % 2 == 0:  # Even orders centre on the nearest node. Order 0 rounds halves away from zero.
         up = (t >= 0.5) & ((t > 0.5) | (x > 0)) if options.spline == 0 else t >= 0.5
         t, first = xp.where(up, t - 0.5, t + 0.5), xp.where(up, first + 1, first)
-    found = []
-    for step, (index, live, negative) in enumerate(_mapped(xp, first, options.spline + 1, n, options.bound)):
-        weights = [_weight(xp, t, options, step, derivative) for derivative in range(derivatives + 1)]
-        found.append(Node(index, live, weights if negative is None else [xp.where(negative, -w, w) for w in weights]))
-    return found
+    orders = range(derivatives + 1)
+    return first, [[_weight(xp, t, options, node, order) for order in orders] for node in range(options.spline + 1)]

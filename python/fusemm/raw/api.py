@@ -120,7 +120,8 @@ class Kernel:
             shape, strides = info.shape or (1,), info.strides or (1,)
             sizes |= {f"{name}.shape{axis}": extent for axis, extent in enumerate(shape)}
             sizes |= {f"{name}.stride{axis}": step for axis, step in enumerate(strides)}
-            return Parameter(name, "tensor", info.dtype, len(shape), strides[-1] == 1)
+            small = sum(extent * step for extent, step in zip(shape, strides, strict=True)) < 2**31
+            return Parameter(name, "tensor", info.dtype, len(shape), strides[-1] == 1, shape[-1] == 1, small)
         number = number or (cutlass.Float32 if value is LATE else cutlass.Int32)
         if number.is_float and number.width <= 32 and (value is LATE or isinstance(value, Integral)):
             return Parameter(name, "float", number.__name__)

@@ -24,6 +24,8 @@ class Parameter(NamedTuple):
     detail: Any
     rank: int = 0
     last_is_contiguous: bool = False
+    last_is_single: bool = False
+    small: bool = False  # Its offsets fit 32 bits, which makes indexing several times cheaper.
 
     def rebuild(self, args: Mapping[str, Any]) -> Any:
         if self.kind == "constant":
@@ -33,7 +35,8 @@ class Parameter(NamedTuple):
         if self.kind == "integer":
             return getattr(cutlass, self.detail)((args[f"{self.name}.high"] << 32) | args[f"{self.name}.low"])
         shape = [Int32(args[f"{self.name}.shape{axis}"]) for axis in range(self.rank)]
-        strides = [args[f"{self.name}.stride{axis}"] for axis in range(self.rank)]
+        shape[-1] = 1 if self.last_is_single else shape[-1]
+        strides = [(Int32 if self.small else Int64)(args[f"{self.name}.stride{axis}"]) for axis in range(self.rank)]
         strides[-1] = 1 if self.last_is_contiguous else strides[-1]
         element, size = getattr(cutlass, CUTLASS_NAMES[self.detail]), BITS[self.detail] // 8
         pointer = cute.make_ptr(element, Int64(args[f"{self.name}.address"]), AddressSpace.gmem, assumed_align=size)

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import platform
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -58,6 +59,14 @@ def _exclusive(path: Path) -> Iterator[None]:
             os.close(descriptor)
 
 
+def write_whole(path: Path, payload: bytes) -> None:
+    """A reader finds all of it or none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(f".{os.getpid()}.{threading.get_native_id()}.part")
+    unfinished.write_bytes(payload)
+    unfinished.replace(path)
+
+
 def fetch(description: str, build: Callable[[], bytes]) -> bytes:
     """The bytes stored for `description`, built by only one of those who ask at once."""
     path = directory() / hashlib.sha256(toolchain() + description.encode()).hexdigest()
@@ -68,9 +77,7 @@ def fetch(description: str, build: Callable[[], bytes]) -> bytes:
             logger.info("compiling %s", description)
             payload = build()
             try:
-                unfinished = path.with_suffix(".part")
-                unfinished.write_bytes(hashlib.sha256(payload).digest() + payload)
-                unfinished.replace(path)
+                write_whole(path, hashlib.sha256(payload).digest() + payload)
             except OSError as error:
                 logger.warning(
                     "compiled kernels cannot be saved (%s); set FUSEMM_CACHE_DIR to a writable folder", error

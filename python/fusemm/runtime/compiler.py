@@ -3,6 +3,7 @@
 import tempfile
 import threading
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from ..backends.cute import kernel as kernels
 from ..backends.cute.lowering import Launch, Lowering
 from ..backends.cute.targets import Target
 from ..engine.program import Program
-from . import cache, device, verdicts
+from . import cache, device, tuned, verdicts
 
 TRACING = threading.RLock()  # The DSL keeps its tracing state in globals.
 _SYMBOL = "launch"
@@ -26,11 +27,8 @@ _loading = threading.Lock()
 
 def lower_for_device(program: Program, index: int, idle_clusters: int) -> Lowering:
     facts = device.facts(index)
-    return Lowering(
-        program.steps,
-        Target(facts.arch, max(facts.sm_count - program.idle_sms, 2), verdicts.mainloop(facts)),
-        idle_clusters,
-    )
+    target = Target(facts.arch, max(facts.sm_count - program.idle_sms, 2), verdicts.mainloop(facts))
+    return Lowering(program.steps, target, idle_clusters, partial(tuned.lookup, facts))
 
 
 def build_object(launch: Launch, arch: str, options: str = "") -> bytes:

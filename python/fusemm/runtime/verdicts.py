@@ -23,11 +23,8 @@ def _path(gpu: Facts, mainloop: str) -> Path:
 
 
 def record(gpu: Facts, mainloop: str, passed: bool) -> None:
-    path = _path(gpu, mainloop)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_suffix(f".{os.getpid()}")
-    unfinished.write_text(json.dumps({"gpu": gpu.name, "fusemm": __version__, "mainloop": mainloop, "passed": passed}))
-    unfinished.replace(path)
+    entry = {"gpu": gpu.name, "fusemm": __version__, "mainloop": mainloop, "passed": passed}
+    cache.write_whole(_path(gpu, mainloop), json.dumps(entry).encode())
 
 
 def verdict(gpu: Facts, mainloop: str) -> bool | None:

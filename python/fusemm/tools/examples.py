@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,17 +14,27 @@ from ..layers.dense import LINEAR, MLP
 from ..layers.experts import MOE
 from ..layers.layer import Layer
 
-ROWS, N, K = 640, 384, 256
 Place = Callable[[Any], Any]  # Moves an array, or a list of arrays to be pointed at, to where the call should run.
-Example = Callable[[Place], dict[str, Any]]
+Example = Callable[..., dict[str, Any]]  # Takes a `Place`, and may take `Sizes`.
+
+
+class Sizes(NamedTuple):
+    rows: int = 640
+    n: int = 384
+    k: int = 256
+    ends: tuple[int, ...] = (70, 70, 327, 640)
+    scaled_ends: tuple[int, ...] = (128, 128, 384, 640)  # For block-scaled inputs, whose groups start on atoms.
+
+
+USUAL = Sizes()
 
 
 def _normal(*shape: int, dtype: str = BF16, scale: float = 1.0) -> np.ndarray:
     return (np.random.default_rng(shape).standard_normal(shape) * scale).astype(F32).astype(dtype)
 
 
-def _operands(inputs: str, experts: int) -> dict[str, Any]:
-    a, b = _normal(1, ROWS, K, dtype=F32), _normal(experts, N, K, dtype=F32, scale=K**-0.5)
+def _operands(inputs: str, experts: int, s: Sizes) -> dict[str, Any]:
+    a, b = _normal(1, s.rows, s.k, dtype=F32), _normal(experts, s.n, s.k, dtype=F32, scale=s.k**-0.5)
     if not inputs.startswith(("mx", "nv")):
         return {"a_tensor": a.astype(inputs).transpose(1, 2, 0), "b_tensor": b.astype(inputs).transpose(1, 2, 0)}
     qa, qb = fusemm.quantize(a, inputs), fusemm.quantize(b, inputs)
@@ -37,62 +47,69 @@ def _call(fusion: str, place: Place, arguments: dict[str, Any]) -> dict[str, Any
     return dict(getattr(fusemm, f"{fusion}_wrapper_sm100")(**placed).items())
 
 
-def _dense(fusion: str, inputs: str, place: Place, **options: Any) -> dict[str, Any]:
-    arguments = _operands(inputs, 1) | options
+def _dense(fusion: str, inputs: str, place: Place, s: Sizes = USUAL, **options: Any) -> dict[str, Any]:
+    arguments = _operands(inputs, 1, s) | options
     if "srelu" in fusion:
-        arguments["prob_tensor"] = _normal(ROWS, 1, 1, dtype=F32)
+        arguments["prob_tensor"] = _normal(s.rows, 1, 1, dtype=F32)
     if "dsrelu" in fusion:
-        arguments["c_tensor"] = _normal(ROWS, N, 1)
+        arguments["c_tensor"] = _normal(s.rows, s.n, 1)
     return _call(fusion, place, arguments)
 
 
-def _grouped(fusion: str, inputs: str, place: Place, pointers: bool = False, **options: Any) -> dict[str, Any]:
-    ends = np.array([128, 128, 384, ROWS] if inputs != BF16 else [70, 70, 327, ROWS], np.int32)
-    factors = 1 + _normal(4, dtype=F32, scale=0.2)
+def _grouped(
+    fusion: str, inputs: str, place: Place, s: Sizes = USUAL, pointers: bool = False, **options: Any
+) -> dict[str, Any]:
+    ends = np.array(s.ends if inputs == BF16 else s.scaled_ends, np.int32)
+    factors = 1 + _normal(len(ends), dtype=F32, scale=0.2)
     arguments: dict[str, Any] = {} if fusion == "grouped_gemm" else {"sfa_tensor": None}
-    arguments |= _operands(inputs, 4) | {"padded_offsets": ends, "alpha_tensor": factors} | options
-    arguments |= {"prob_tensor": _normal(ROWS, 1, 1, dtype=F32)}
+    arguments |= _operands(inputs, len(ends), s) | {"padded_offsets": ends, "alpha_tensor": factors} | options
+    arguments |= {"prob_tensor": _normal(s.rows, 1, 1, dtype=F32)}
     if inputs == "mxfp8":
         arguments |= {"d_dtype": E4M3, "norm_const_tensor": np.ones(1, F32)}
     if fusion.endswith(("dglu", "dswiglu", "dsrelu")):
         gated = fusion.endswith("glu")
-        arguments |= {"c_tensor": _normal(ROWS, N * (1 + gated), 1)} | ({"beta_tensor": factors} if gated else {})
+        arguments |= {"c_tensor": _normal(s.rows, s.n * (1 + gated), 1)} | ({"beta_tensor": factors} if gated else {})
         arguments |= {} if fusion == "grouped_gemm_dswiglu" else {"dprob_tensor": None}
     if pointers or fusion.startswith("discrete"):
         b = arguments.pop("b_tensor")
-        arguments |= {"n": N, "b_dtype": b.dtype, "b_ptrs": [*np.moveaxis(b, -1, 0)]}
+        arguments |= {"n": s.n, "b_dtype": b.dtype, "b_ptrs": [*np.moveaxis(b, -1, 0)]}
         if "sfb_tensor" in arguments:
             arguments["sfb_ptrs"] = [*np.moveaxis(arguments.pop("sfb_tensor"), -1, 0)]
     return _call(fusion, place, arguments)
 
 
-def _wgrad(fusion: str, place: Place) -> dict[str, Any]:
-    operands = {"a_tensor": _normal(ROWS, N).T, "b_tensor": _normal(ROWS, K), "sfa_tensor": None, "sfb_tensor": None}
-    return _call(fusion, place, operands | {"offsets_tensor": np.array([70, 70, 327, ROWS], np.int32)})
+def _wgrad(fusion: str, place: Place, s: Sizes = USUAL) -> dict[str, Any]:
+    operands = {
+        "a_tensor": _normal(s.rows, s.n).T,
+        "b_tensor": _normal(s.rows, s.k),
+        "sfa_tensor": None,
+        "sfb_tensor": None,
+    }
+    return _call(fusion, place, operands | {"offsets_tensor": np.array(s.ends, np.int32)})
 
 
-def _rope(fusion: str, place: Place) -> dict[str, Any]:
-    angles = _normal(ROWS, 64, dtype=F32)
+def _rope(fusion: str, place: Place, s: Sizes = USUAL) -> dict[str, Any]:
+    angles = _normal(s.rows, 64, dtype=F32)
     tables = {"cos": np.cos(angles).astype(BF16), "sin": np.sin(angles).astype(BF16)}
-    return _call(fusion, place, {"x": _normal(ROWS, K), "w": _normal(N, K), **tables})
+    return _call(fusion, place, {"x": _normal(s.rows, s.k), "w": _normal(s.n, s.k), **tables})
 
 
-def _layer(name: str, place: Place) -> dict[str, Any]:
+def _layer(name: str, place: Place, s: Sizes = USUAL) -> dict[str, Any]:
     layers: dict[str, Layer] = {"linear": LINEAR, "mlp": MLP, "moe": MOE}
-    layer, stack = layers[name], (4,) * (name == "moe")
+    layer, stack = layers[name], (len(s.ends),) * (name == "moe")
     known = {
-        "x": _normal(ROWS, K),
-        "w": _normal(N, K, scale=0.1),
-        "w_up": _normal(*stack, N, K, scale=0.1),
-        "w_down": _normal(*stack, K, N // 2, scale=0.1),
-        "expert_weights": _normal(ROWS, 2),
-        "expert_ids": np.random.default_rng(0).integers(0, 4, (ROWS, 2)),
+        "x": _normal(s.rows, s.k),
+        "w": _normal(s.n, s.k, scale=0.1),
+        "w_up": _normal(*stack, s.n, s.k, scale=0.1),
+        "w_down": _normal(*stack, s.k, s.n // 2, scale=0.1),
+        "expert_weights": _normal(s.rows, 2),
+        "expert_ids": np.random.default_rng(0).integers(0, len(s.ends), (s.rows, 2)),
     }
     arrays = {key: place(known[key]) for key in layer.inputs if key in known}
     options = make_options("swiglu", "halves", False, 0)
     inference, saved = (layer.run_forward(arrays, options, save) for save in (False, True))
     wanted = tuple(key for key in layer.differentiable if key in arrays)
-    grad = place(_normal(ROWS, N // 2 if name == "linear" else K, scale=0.5))
+    grad = place(_normal(s.rows, s.n // 2 if name == "linear" else s.k, scale=0.5))
     return inference | layer.run_backward(arrays | saved | {"grad": grad}, options, wanted)
 
 

@@ -1,29 +1,54 @@
 """Fills the disk cache for an architecture. It needs no GPU."""
 
 import multiprocessing
-from collections.abc import Callable, Iterable
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 from typing import Any
 
-from ..backends.cute import config
-from ..backends.cute.lowering import Launch, Lowering
-from ..backends.cute.targets import ARCHITECTURES, Target
+from ..backends.cute import config, portable
+from ..backends.cute.config import Choice
+from ..backends.cute.lowering import Launch, Lowering, always
+from ..backends.cute.plan import Config
+from ..backends.cute.targets import ARCHITECTURES, PORTABLE, Target
 from ..engine import operation
 from ..runtime import compiler
 from .examples import EXAMPLES, on_host, select
 
 
-def launches_of(action: Callable[[], Any], target: Target, ranks: Iterable[int] = (0,)) -> list[Launch]:
-    """What the host calls in `action` would launch on a GPU, one for each kernel."""
+def launches_of(action: Callable[[], Any], target: Target, configs: Iterable[Config] = ()) -> list[Launch]:
+    """What the host calls in `action` would launch on a GPU, and under each of `configs`: one for each kernel."""
     with operation.recording() as programs:
         action()
-    lowerings = [Lowering(program.steps, target, rank=rank) for rank in ranks for program in programs]
+    preferences = [always(None), *(always(Choice(option)) for option in configs)]
+    lowerings = [Lowering(program.steps, target, prefer=prefer) for prefer in preferences for program in programs]
     return [*{launch.signature: launch for lowering in lowerings for launch in lowering.launches}.values()]
 
 
 def _compile(launch: Launch, arch: str) -> None:
     compiler.cached_object(launch, arch)
+
+
+def in_parallel(launches: Iterable[Launch], arch: str, jobs: int) -> Iterator[Launch]:
+    """Yields each kernel's launch once it is compiled."""
+    distinct = {launch.signature: launch for launch in launches}.values()
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        work = {pool.submit(_compile, launch, arch): launch for launch in distinct}
+        for done in as_completed(work):
+            done.result()
+            yield work[done]
+
+
+def in_another_process(launches: list[Launch], arch: str) -> None:
+    """Workers import their parent's main module again, so their parent must not be a user's script."""
+    if launches:
+        script = "import pickle, sys, fusemm.tools.precompile as p; [*p.in_parallel(*pickle.load(sys.stdin.buffer))]"
+        work = pickle.dumps((launches, arch, min(os.cpu_count() or 1, 16)))
+        subprocess.run([sys.executable, "-c", script], input=work, check=False)  # What it misses compiles on use.
 
 
 def precompile(arch: str, only: list[str] | None, mainloops: list[str] | None, jobs: int) -> None:
@@ -33,12 +58,8 @@ def precompile(arch: str, only: list[str] | None, mainloops: list[str] | None, j
         raise ValueError(f"--mainloop must be {' or '.join(possible)} on {arch}")
     for mainloop in mainloops or possible[: 1 if arch == "sm_90a" else None]:
         for label in select(only):
-            found = launches_of(
-                partial(EXAMPLES[label], on_host), Target(arch, 132, mainloop), range(len(config.CONFIGS) + 1)
-            )
+            configs = portable.CONFIGS if mainloop == PORTABLE else config.CONFIGS
+            found = launches_of(partial(EXAMPLES[label], on_host), Target(arch, 132, mainloop), configs)
             launches |= {launch.signature: (label, launch) for launch in found}
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        work = {pool.submit(_compile, launch, arch): label for label, launch in launches.values()}
-        for number, done in enumerate(as_completed(work), 1):
-            done.result()
-            print(f"[{number}/{len(work)}] {work[done]}", flush=True)
+    for number, done in enumerate(in_parallel((launch for _, launch in launches.values()), arch, jobs), 1):
+        print(f"[{number}/{len(launches)}] {launches[done.signature][0]}", flush=True)

@@ -1,9 +1,10 @@
-"""The two rings in shared memory that join a producer to its consumers: operand stages, and tile records."""
+"""The rings in shared memory that join a cluster's roles: operand stages, tile records, and claims on work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from cutlass import Int32
+from cutlass import Int32, cute
 
+from . import compat
 from . import instructions as isa
 from .dsl import Scalar, Var, loop, ptx, quotient, repeat_while, select, when
 from .plan import CONTROL_BYTES, MAX_STAGES
@@ -12,16 +13,23 @@ from .scheduler import Tile
 _RECORDS = 16
 _RECORD_BYTES = 32
 # Every tile takes a stage, so the producer leads the slower consumer by at most the stages and three tiles.
-# The record ring is longer than that, and so needs no "empty" barriers.
-assert MAX_STAGES + 3 < _RECORDS and _RECORDS * (_RECORD_BYTES + 8) + MAX_STAGES * 16 <= CONTROL_BYTES
+# The other rings are longer than that, and so need no "empty" barriers.
+assert MAX_STAGES + 3 < _RECORDS and _RECORDS * (_RECORD_BYTES + 8 + 12) + MAX_STAGES * 16 <= CONTROL_BYTES
 
 
-def _initialize(barrier: Scalar, arrivals: int) -> None:
+def initialize(barrier: Scalar, arrivals: int) -> None:
     ptx(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", barrier)
 
 
-def _wait(barrier: Scalar, parity: Scalar) -> None:
-    ptx("{ .reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra W; }", barrier, parity)
+def wait(barrier: Scalar, parity: Scalar, pause: str = "") -> None:
+    test = "mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1;"
+    ptx(f"{{ .reg .pred p; W: {test} {pause} @!p bra W; }}", barrier, parity)
+
+
+def expect(barrier: Scalar, byte_count: int) -> None:
+    """A whole warp calls this, for one arrival."""
+    arrive = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {byte_count};"
+    ptx(f"{{ .reg .pred p; elect.sync _|p, -1; @p {arrive} }}", barrier)
 
 
 class Records:
@@ -35,7 +43,7 @@ class Records:
 
     def initialize(self) -> None:
         with when(isa.lane_index() < _RECORDS):
-            _initialize(self._barrier(isa.lane_index()), 1)
+            initialize(self._barrier(isa.lane_index()), 1)
 
     def _barrier(self, slot: Scalar) -> Scalar:
         return self._address + _RECORDS * _RECORD_BYTES + slot * 8
@@ -61,7 +69,7 @@ class Records:
 
     def _has_next(self) -> Scalar:
         record, barrier = self._slot()
-        _wait(barrier, quotient(self.count.get(), _RECORDS) & 1)
+        wait(barrier, quotient(self.count.get(), _RECORDS) & 1, "@!p nanosleep.u32 32;")  # Spinning costs power.
         return isa.shuffle(isa.load_shared(record)[0], 0) >= 0
 
     def _read(self) -> Tile:
@@ -73,6 +81,50 @@ class Records:
         self.count.set(self.count.get() + 1)
 
 
+class Tickets:
+    """Numbers a cluster's next piece of work: a fixed stride on, or, if `dynamic`, the first that nobody has claimed.
+
+    Claiming evens out unequal tiles, and keeps neighbouring ones close in time, so that they share operands in L2.
+    """
+
+    bytes = _RECORDS * 12
+
+    def __init__(self, address: Scalar, cluster: int, args: Mapping[str, Scalar]) -> None:
+        self._address, self._cluster = address, cluster
+        self._counter, self._dynamic = args["counter"], args["dynamic"] != 0
+        self._leads = (isa.thread_index() == 0) & ((cute.arch.block_idx()[0] & (cluster - 1)) == 0)
+        self._count, self._claimed = Var(0), Var(0)
+
+    def initialize(self) -> None:
+        with when(isa.lane_index() < _RECORDS):
+            initialize(self._address + isa.lane_index() * 8, 1)
+
+    def claim(self) -> None:
+        with when(self._dynamic & self._leads):
+            self._claimed.set(compat.atomic_increment(self._counter))
+
+    def after(self, work: Scalar) -> Scalar:
+        earlier, slot = Var(work), self._count.get() & (_RECORDS - 1)
+        with when(self._dynamic):
+            barrier, word = self._address + slot * 8, self._address + _RECORDS * 8 + slot * 4
+            self._share(barrier, word)
+            wait(barrier, quotient(self._count.get(), _RECORDS) & 1)
+            earlier.set(isa.shuffle(isa.load_shared(word)[0], 0))
+            self._count.set(self._count.get() + 1)
+        return earlier.get() + quotient(cute.arch.grid_dim()[0], self._cluster)
+
+    def _share(self, barrier: Scalar, word: Scalar) -> None:
+        with when(self._leads):
+            isa.store_shared(word, [self._claimed.get()])
+            ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier)
+            for rank in range(1, self._cluster):
+                places = f"mapa.shared::cluster.u32 w, $0, {rank}; mapa.shared::cluster.u32 b, $1, {rank};"
+                send = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [w], $2, [b];"
+                ptx(f"{{ .reg .b32 w, b; {places} {send} }}", word, barrier, self._claimed.get())
+        with when((isa.thread_index() == 0) & ~self._leads):
+            ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], 4;", barrier)
+
+
 class Stages:
     """One role's position in the ring of operand stages, each of which has a "full" and an "empty" barrier."""
 
@@ -82,8 +134,8 @@ class Stages:
 
     def initialize(self, producers: int, consumers: int) -> None:
         with when(isa.lane_index() < self.count):
-            _initialize(self._address + isa.lane_index() * 16, producers)
-            _initialize(self._address + isa.lane_index() * 16 + 8, consumers * self._cluster)
+            initialize(self._address + isa.lane_index() * 16, producers)
+            initialize(self._address + isa.lane_index() * 16 + 8, consumers * self._cluster)
 
     @property
     def full(self) -> Scalar:
@@ -100,14 +152,13 @@ class Stages:
             self.advance()
 
     def await_empty(self) -> None:
-        _wait(self.empty, self._parity.get() ^ 1)
+        wait(self.empty, self._parity.get() ^ 1)
 
     def await_full(self) -> None:
-        _wait(self.full, self._parity.get())
+        wait(self.full, self._parity.get())
 
     def expect(self, byte_count: int) -> None:
-        arrive = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {byte_count};"
-        ptx(f"{{ .reg .pred p; elect.sync _|p, -1; @p {arrive} }}", self.full)
+        expect(self.full, byte_count)
 
     def arrive_after_copies(self) -> None:
         ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", self.full)

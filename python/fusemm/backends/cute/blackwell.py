@@ -22,12 +22,13 @@ from . import instructions as isa
 from . import tcgen05
 from .barriers import Records, Stages
 from .dsl import Scalar, branches, least, loop, ptx, quotient, shared_base, when
-from .epilogue_driver import EpilogueDriver, store_maps
+from .epilogue_driver import EpilogueDriver
 from .fragments import Fragment
 from .kernel import Footprint, Geometry
 from .loaders import TmaLoader, begin_pass, make_passes, pass_stages, tensor_maps
-from .plan import CONSUMER_WARPS, CONTROL_BYTES, LINE_BYTES, MAX_STAGES, SHARED_BYTES, STRIP, GemmPlan
+from .plan import CONSUMER_WARPS, LINE_BYTES, MAX_STAGES, SHARED_BYTES, STRIP, GemmPlan
 from .scheduler import Scheduler, Tile
+from .tensor_io import patch_maps
 
 _LOAD_WARP, _MMA_WARP = CONSUMER_WARPS, CONSUMER_WARPS + 1
 _THREADS = (CONSUMER_WARPS + 4) * isa.WARP  # Registers move between whole warpgroups, so two warps idle.
@@ -68,7 +69,7 @@ class BlackwellGemm:
 
     def check_budgets(self) -> None:
         plan, config = self.plan, self.plan.config
-        used = plan.control_offset + CONTROL_BYTES
+        used = plan.shared_bytes
         _require(used <= SHARED_BYTES, f"{used} bytes of shared memory exceed {SHARED_BYTES}")
         _require(2 <= plan.stages <= MAX_STAGES, f"{plan.stages} stages are not between 2 and {MAX_STAGES}")
         _require(self.accumulators >= 1, f"{config.tile_n} + {self.scale_columns} columns exceed tensor memory")
@@ -82,8 +83,8 @@ class BlackwellGemm:
 
     def prepare(self, args: Mapping[str, Any]) -> tuple[Geometry, dict[str, Any]]:
         self.check_budgets()
-        maps = store_maps(self.plan.epilogue, args) | tensor_maps(self.passes, args)
-        return Geometry(args["blocks"], _THREADS, self.plan.control_offset + CONTROL_BYTES, self.blocks), maps
+        maps = patch_maps("store", self.plan.epilogue, args) | tensor_maps(self.passes, args)
+        return Geometry(args["blocks"], _THREADS, self.plan.shared_bytes, self.blocks), maps
 
     def _synchronize(self) -> None:
         tcgen05.fence("before")
@@ -127,7 +128,7 @@ class BlackwellGemm:
         )
         worker, workers = (quotient(x[0], self.blocks) for x in (cute.arch.block_idx(), cute.arch.grid_dim()))
         down, across = self._place()
-        for tile, _ in scheduler.assignments(worker, workers, Int32(0)):
+        for tile, _ in scheduler.assignments(worker, lambda work: work + workers):
             yield tile._replace(
                 row=tile.row + down * tcgen05.ROWS, column=tile.column + across * self.plan.tile_columns
             )
@@ -159,7 +160,7 @@ class BlackwellGemm:
         text = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {ATOM_BYTES}, [$2];"
         with when(isa.elected()):
             for number, (name, row) in enumerate(places):
-                down, depth = ceil_div(Int32(args[f"{name}.rows"]), 128), Int32(args["scale_atoms"])
+                down, depth = ceil_div(Int32(args[f"{name}.rows"]), 128), quotient(args["b.scales.down"], ATOM_BYTES)
                 line = Int64(least(tile.group, Int32(args[f"{name}.groups"]) - 1) * down + least(row >> 7, down - 1))
                 for atom in range(deep):
                     source = (line * Int64(depth) + Int64(least(step * deep + atom, depth - 1))) * ATOM_BYTES

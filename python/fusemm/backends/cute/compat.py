@@ -49,10 +49,18 @@ def atomicrmw(op: Any, ptr: Any, a: Any, *, loc: Any = None, ip: Any = None, **o
     return nvvm.atomicrmw(**leading, op=op, ptr=ptr, a=a, loc=loc, ip=ip, **options)
 
 
+def _word_at(address: Any) -> Any:
+    return cute.make_ptr(cutlass.Int32, address, AddressSpace.gmem, assumed_align=4).llvm_ptr
+
+
 def atomic_max(address: Any, value: Any) -> None:
     """Of signed 32-bit integers in global memory."""
-    pointer = cute.make_ptr(cutlass.Int32, address, AddressSpace.gmem, assumed_align=4)
-    atomicrmw(nvvm.AtomicOpKind.MAX, pointer.llvm_ptr, value.ir_value())
+    atomicrmw(nvvm.AtomicOpKind.MAX, _word_at(address), value.ir_value())
+
+
+def atomic_increment(address: Any) -> Any:
+    """Returns the count before. Unlike an addition, the compiler does not spread it over a warp and wait for it."""
+    return cutlass.Int32(atomicrmw(nvvm.AtomicOpKind.INC, _word_at(address), cutlass.Int32(2**31 - 1).ir_value()))
 
 
 def atomic_add(pointer: Any, value: Any) -> None:

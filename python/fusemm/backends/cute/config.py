@@ -1,74 +1,132 @@
-"""Picks Hopper's config for a problem: a pure function of its plan, its sizes and the number of SMs.
+"""Picks Hopper's config and tile order: a pure function of a product's plan, its sizes and the number of SMs.
 
-Each legal config is priced in cycles by a small model, whose constants were fitted with `benchmarks/sweep.py`.
+Each legal config is priced by a small model, whose constants `python -m benchmarks.sweep` fits to measurements.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ...engine.program import Problem
-from ...formats.layouts import COLUMNS, ceil_div
-from .plan import ATOM, LINE_BYTES, Config, GemmPlan
+from ...engine.program import Problem, Tiles
+from ...formats.dtypes import BITS
+from ...formats.layouts import COLUMNS, ROWS, ceil_div
+from .plan import ATOM, Config, GemmPlan
 
-# Each config, with the time of its MMAs relative to the best. Small tiles spend more power on moving operands.
-CONFIGS = {
-    Config(128, 192, pingpong=True): 0.97,
-    Config(128, 128, pingpong=True): 1.03,
-    Config(128, 256, pingpong=False): 0.98,
-    Config(256, 128, pingpong=False, walk=COLUMNS): 1.01,
-    Config(128, 128, pingpong=False): 1.07,
-    Config(64, 256, pingpong=True): 1.02,
-    Config(64, 128, pingpong=True): 1.38,
-    Config(64, 64, pingpong=True): 2.60,
-}
-_SM_BYTES_PER_CYCLE = 48  # What one SM can pull from L2.
-_WEIGHT_BYTES_PER_CYCLE = 1280
+
+class Order(NamedTuple):
+    """How tiles are dealt. It is passed at run time, and so costs no compiling."""
+
+    band: int  # Tiles that a band spans along the walk.
+    dynamic: bool  # Clusters claim tiles from a counter, which costs a launch to clear it.
+
+
+class Choice(NamedTuple):
+    config: Config
+    order: Order | None = None
+
+
+CONFIGS = (
+    Config(128, 192, pingpong=True),
+    Config(192, 128, pingpong=True, walk=COLUMNS),
+    Config(128, 128, pingpong=True),
+    Config(64, 256, pingpong=True),
+    Config(64, 128, pingpong=True),
+    Config(64, 64, pingpong=True),
+    Config(128, 256, pingpong=False),
+    Config(128, 192, pingpong=False),
+    Config(128, 128, pingpong=False),
+    *(Config(m, n, pingpong=False, cluster=1, walk=COLUMNS, swapped=True) for m in (16, 32) for n in (128, 256)),
+    *(Config(m, n, pingpong=False, walk=COLUMNS, swapped=True) for m, n in ((64, 128), (64, 256), (128, 256))),
+)
+
+
+class Costs(NamedTuple):
+    """In cycles of one SM. A step is 64 of a tile's depth."""
+
+    line: float = 0.414  # For each row of either operand in a step: moving it takes power, which lowers the clock.
+    least_step: float = 357
+    load: float = 1.91  # Of 128 bytes, from L2.
+    gathered_row: float = 5.04
+    gathered_depth: float = 1.56
+    swapped_token: float = 0.0229  # For each weight row, as are the next three.
+    swapped_16: float = 0.932
+    swapped_8: float = 2.05
+    swapped_4: float = 1.74
+    swapped_step: float = 109
+    element: float = 0.0078  # Of the epilogue.
+    element_byte: float = 0.0215
+    tile: float = 347
+    bytes_per_cycle: float = 1970  # Of the whole GPU's memory.
+    last_tile: float = 0.0019  # For each byte of a tile's weights: the last ones stream with much of the GPU idle.
+    copied_byte: float = 1.37  # Relative to a byte that is only read.
+    launch: float = 4050
+
+
+COSTS = Costs()
 _BAND_ROWS = 2048
+_LEAST_CLAIMED_CYCLES = 200_000  # About 0.1 ms. Below that the counter's launch costs more than claiming gains.
 
 
-def _step_cycles(plan: GemmPlan, rows: float, live_rows: float, depth: float) -> float:
-    """Of one stage of a tile, in a group of `rows`."""
-    config = plan.config
-    multiplying = live_rows * config.tile_n / 32 * CONFIGS[config]
-    if plan.kind == "ragged_rows" and config.tile_m == ATOM:  # No tile has an atom to skip, so clusters stay in step.
-        multiplying *= 0.97
-    if config.pingpong:  # Over a long depth, blocks drift apart and stop sharing their operands in L2.
-        multiplying *= 1 + min(depth, 16384) * 1e-6
-    loading = config.stage_bytes / _SM_BYTES_PER_CYCLE * (0.57 if rows > 1.5 * config.tile_m else 1)  # By multicast.
-    gathered = config.tile_m * plan.a.gather + config.tile_n * plan.b.gather
-    if plan.kind == "ragged_rows":
-        loading = max(loading, 4.75 * min(gathered, rows))
-    elif gathered:
-        multiplying = (multiplying + 0.64 * gathered) * (1.08 if config.pingpong else 1)
-    return max(multiplying, loading)
+def _step_cycles(plan: GemmPlan, rows: float, live_rows: float, costs: Costs) -> float:
+    """In a group of `rows`."""
+    config, bits = plan.config, BITS[plan.b.dtype]
+    height, width, narrow = config.tile_m, config.tile_n, BITS[plan.a.dtype] / 16
+    shared = (height if config.walk == COLUMNS or rows <= height else width * bits / 16 / narrow) * (config.cluster - 1)
+    lines = height * narrow + width * bits / 16 - shared * narrow / 2 * (not plan.a.gather or config.walk == ROWS)
+    if config.swapped:
+        expanding = {16: costs.swapped_16, 8: costs.swapped_8, 4: costs.swapped_4}[bits]
+        multiplying = costs.swapped_step + width * (expanding + costs.swapped_token * live_rows)
+    else:
+        multiplying = max(live_rows * width / 32 * narrow, costs.least_step)
+    gathered = height * plan.a.gather + width * plan.b.gather
+    if plan.kind == "ragged_depth":
+        multiplying += costs.gathered_depth * gathered
+    fetching = costs.gathered_row * min(gathered, rows) * (plan.kind == "ragged_rows")
+    return max(multiplying + costs.line * lines, costs.load * lines, fetching)
 
 
-def _cycles(plan: GemmPlan, problem: Problem, sm_count: int) -> float:
-    config, ragged = plan.config, problem.kind == "ragged_rows"
-    depth = problem.depth / problem.groups if problem.kind == "ragged_depth" else problem.depth
-    steps = max(depth / plan.tile_depth, 1) * (3 if plan.split else 1)
-    groups = min(problem.groups, problem.rows) if ragged else problem.groups
+def cycles(plan: GemmPlan, step: Tiles, sm_count: int, costs: Costs = COSTS) -> float:
+    config, problem, ragged = plan.config, step.problem, plan.kind == "ragged_rows"
+    depth = problem.depth / problem.groups if plan.kind == "ragged_depth" else problem.depth
+    groups = -problem.groups * math.expm1(-problem.rows / problem.groups) if ragged else problem.groups  # Not empty.
     rows, across = problem.rows / (groups if ragged else 1), ceil_div(problem.columns, plan.tile_columns)
     # A ragged group's last tile is half empty on average, and its empty atoms are skipped.
-    down, atoms = (max(rows / n + 0.5, 1) if ragged else ceil_div(problem.rows, n) for n in (config.tile_m, ATOM))
-    live_rows = max(ATOM * atoms / down, 0 if config.pingpong else config.tile_m / 2)
-    mainloop = steps * _step_cycles(plan, rows, live_rows, depth)
-    per_element = (0.03 + 0.0064 * plan.epilogue.moved_bytes) * (4 if plan.epilogue.heavy else 1)
-    epilogue = live_rows * plan.tile_columns * per_element
-    tile = max(mainloop, (mainloop + epilogue) / 2) if config.pingpong else mainloop + epilogue
+    atom = min(ATOM, config.tile_m)
+    down, atoms = (max(rows / n + 0.5, 1) if ragged else ceil_div(problem.rows, n) for n in (config.tile_m, atom))
+    live_rows = max(atom * atoms / down, 0 if config.pingpong or config.swapped else config.tile_m / 2)
     tiles = groups * down * across
-    waves = tiles / sm_count + 0.9 if ragged and rows > ATOM else ceil_div(int(tiles), sm_count)
-    streaming = groups * across * steps * config.tile_n * LINE_BYTES / _WEIGHT_BYTES_PER_CYCLE
-    return waves * tile + epilogue * config.pingpong + streaming
+    if tiles <= sm_count and not ragged:  # The tallest tile then sets the time.
+        live_rows = max(live_rows, atom * min(atoms, config.tile_m // atom))
+    mainloop = max(depth / 64, 1) * (3 if plan.split else 1) * _step_cycles(plan, rows, live_rows, costs)
+    per_element = (costs.element + costs.element_byte * plan.epilogue.moved_bytes) * (4 if plan.epilogue.heavy else 1)
+    epilogue = costs.tile + live_rows * plan.tile_columns * per_element
+    tile = max(mainloop, (mainloop + epilogue) / 2) if config.pingpong else mainloop + epilogue
+    waves = max(tiles / sm_count + 0.5, 1) if ragged else ceil_div(int(tiles), sm_count)
+    weight_bytes = depth * BITS[plan.b.dtype] / 8 * config.tile_n
+    streaming = problem.columns / plan.tile_columns * weight_bytes / costs.bytes_per_cycle
+    working, reading = waves * tile + epilogue * config.pingpong, groups * streaming + weight_bytes * costs.last_tile
+    expands_first = bool(step.b and step.b.scales and not plan.b.scales)
+    expanding = expands_first * (costs.launch + problem.groups * streaming * costs.copied_byte)
+    return (
+        working**4 + reading**4
+    ) ** 0.25 + expanding  # The larger of the two, or a little more where they are close.
 
 
-def choose(plan_with: Callable[[Config], GemmPlan], problem: Problem, sm_count: int) -> GemmPlan:
-    legal = [plan for plan in map(plan_with, CONFIGS) if not plan.objection()]
-    return min(legal, key=lambda plan: _cycles(plan, problem, sm_count))
+def choose(plans: Sequence[GemmPlan], step: Tiles, sm_count: int) -> Config:
+    return min(plans, key=lambda plan: cycles(plan, step, sm_count)).config
 
 
-def band_size(tile_length: int) -> int:
-    """Tiles that a band spans along the walk."""
-    return max(_BAND_ROWS // tile_length & -2, 2)
+def order(plan: GemmPlan, step: Tiles, sm_count: int) -> Order:
+    """A band's operand should stay in L2 while the other streams past."""
+    config, problem = plan.config, step.problem
+    length = _BAND_ROWS // (config.tile_m if config.walk == ROWS else config.tile_n)
+    if config.walk == COLUMNS and plan.kind == "ragged_rows" and problem.rows <= 2 * _BAND_ROWS * problem.groups:
+        length = 2  # A group's rows are what stays.
+    elif config.walk == COLUMNS and plan.kind == "ragged_depth":
+        length *= 2
+    # Uneven groups make uneven tiles. A producer that gathers along the depth has no time to spare for claiming them.
+    uneven = plan.kind == "ragged_rows" or (plan.kind == "ragged_depth" and not plan.copies)
+    return Order(max(length & -2, 2), uneven and cycles(plan, step, sm_count) > _LEAST_CLAIMED_CYCLES)
 
 
 def tile_bound(problem: Problem, reach: int, tile_rows: int, tile_columns: int, cluster: int) -> int:

@@ -78,3 +78,10 @@ def decode_pair(codes: Scalar, dtype: str) -> Any:
         codes = ptx(text, codes, out=Int32, pure=True)
     text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
     return ptx(text, codes, out=(Float32, Float32), pure=True)
+
+
+def recode_pair(codes: Scalar, dtype: str, wanted: str) -> Scalar:
+    if dtype == wanted:
+        return codes
+    low, high = decode_pair(codes, dtype)
+    return encode_pair(low, high, wanted)

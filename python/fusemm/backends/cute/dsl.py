@@ -98,6 +98,10 @@ def quotient(a: Scalar, b: Scalar) -> Scalar:
     return Int32(arith.divui(Int32(a).ir_value(), Int32(b).ir_value()))
 
 
+def remainder(a: Scalar, b: int) -> Scalar:
+    return a % b if isinstance(a, int) else a - quotient(a, b) * b
+
+
 def as_float(bits: Scalar) -> Scalar:
     return Float32(arith.bitcast(Float32.mlir_type, Int32(bits).ir_value()))
 

@@ -9,37 +9,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32
 
-from ...formats.dtypes import BITS
 from ...formats.layouts import COLUMNS, ROWS
 from ...formula.record import RUN, Part, Sink
 from . import fragments
 from . import instructions as isa
-from .dsl import Scalar, Var, as_bits, branches, least, loop, ptx, quotient, select, when
+from .dsl import Scalar, Var, as_bits, branches, least, loop, ptx, quotient, remainder, select, when
 from .fragments import COLUMN_STEPS, ROW_STEPS, Fragment, lane_column, lane_row
-from .plan import STRIP, EpiloguePlan, Staging
+from .patch_loads import CopiedLoads, TmaLoads
+from .plan import EXCHANGE_BYTES, STRIP, EpiloguePlan, Staging
 from .scheduler import Tile
-from .tensor_io import Patch, TensorIO
-from .tma import Box, TensorMap
+from .tensor_io import Patch, TensorIO, patch_box
 
 Fetch = Callable[[int, int, int], Fragment]  # (atom, run, side) of the accumulator.
-
-
-def _store_box(bits: int) -> Box:
-    return Box("store", bits, RUN, STRIP)
-
-
-def store_maps(plan: EpiloguePlan, args: Mapping[str, Any]) -> dict[str, TensorMap]:
-    """Descriptors for the outputs that TMA can store. The driver uses whichever it finds among its arguments."""
-    maps = {}
-    for name in dict.fromkeys(sink.tensor for sink in plan.staged_stores):
-        access = plan.access[name]
-        if BITS[access.dtype] >= 8 and not access.indirect:
-            extents = (args[f"{name}.width"], args["rows"], args[f"{name}.groups"])
-            strides = (args[f"{name}.down"], args[f"{name}.between"] + 16 * Int64(args[f"{name}.groups"] == 1))
-            maps[f"{name}.map"] = _store_box(BITS[access.dtype]).map(args[f"{name}.address"], extents, strides)
-    return maps
 
 
 class _PatchOperations(fragments.Arithmetic):
@@ -55,7 +38,7 @@ class _PatchOperations(fragments.Arithmetic):
     ) -> None:
         super().__init__(driver.exchange, driver.warp)
         self._args, self._tensors, self._patch, self._loaded = driver.args, tensors, patch, loaded
-        self.accumulator = accumulator
+        self.accumulator, self._mixes_rows = accumulator, driver.plan.mixes_rows
 
     def scalar(self, name: str) -> Fragment:
         return fragments.uniform(self._args[f"scalar.{name}"])
@@ -70,7 +53,8 @@ class _PatchOperations(fragments.Arithmetic):
         first = part.column(patch.column, columns) + lane_column()
         limit = part.limit(columns if part.pairing == "single" else 2 * columns)
         rows = fragments.build((2, 1), lambda r, c: patch.row + lane_row() + ROW_STEPS[r] < patch.tile.row_end)
-        return self.both(rows, fragments.build((1, 8), lambda r, c: first + COLUMN_STEPS[c] < limit))
+        inside = fragments.build((1, 8), lambda r, c: first + COLUMN_STEPS[c] < limit)
+        return self.both(rows, inside) if self._mixes_rows else inside
 
     def row_in_group(self) -> Fragment:
         first = self._patch.row - self._patch.tile.group_start + lane_row()
@@ -93,22 +77,28 @@ class EpilogueDriver:
         tile_columns: int,
     ) -> None:
         self.plan, self.staging, self.args, self.warp, self.tile_columns = plan, staging, args, warp, tile_columns
-        self.store_slots = shared + warp * staging.warp_bytes(plan)
-        self.load_slots = self.store_slots + staging.stores * plan.slot_bytes
+        self._shared, self.store_slots = shared, shared + warp * staging.store_bytes(plan)
+        load_slots = shared + warps * staging.store_bytes(plan) + warp * staging.loads * plan.load_bytes
         self.exchange = shared + warps * staging.warp_bytes(plan)
-        self.uses_tma = any(f"{sink.tensor}.map" in args for sink in plan.staged_stores)
+        self.loads = CopiedLoads(plan, load_slots, staging.loads) if plan.staged_loads else None
+        if plan.staged_loads and all(f"{name}.load" in args for name, _ in plan.staged_loads):
+            arrivals = self.exchange + warps * EXCHANGE_BYTES * plan.exchanges + warp * staging.loads * 8
+            self.loads = TmaLoads(plan, load_slots, staging.loads, arrivals, args)
+        self.uses_tma = any(f"{sink.tensor}.store" in args for sink in plan.staged_stores)
 
     def begin(self, tile: Tile, atom_rows: Sequence[Scalar], strip_row: Scalar) -> Callable[[Fetch], None]:
         """Starts the tile's loads. The warp's strips lie `strip_row` into each atom. Returns the rest of the work."""
         return _TileEpilogue(self, tile, atom_rows, strip_row).finish
 
+    def borrow_slots(self, first_warp: Scalar) -> Scalar:
+        """The store slots from that warp's on. They are free between tiles, once each owner has called this."""
+        if self.uses_tma:
+            ptx("cp.async.bulk.wait_group.read 0;")
+        return self._shared + first_warp * self.staging.store_bytes(self.plan)
+
     def close(self) -> None:
         if self.uses_tma:
             ptx("cp.async.bulk.wait_group 0;")
-
-
-def _slot(number: Scalar, slots: int) -> Scalar:
-    return number % slots if isinstance(number, int) else number - quotient(number, slots) * slots
 
 
 class _TileEpilogue:
@@ -144,8 +134,6 @@ class _TileEpilogue:
         for atom, row in enumerate(self.atom_rows):
             with when(self.tile.row + row < self.tile.row_end):
                 self._run_strip(atom, fetch)
-        if self.plan.staged_loads:
-            isa.await_copies(0)  # Requests for skipped strips must land before the next tile reuses their slots.
 
     def _fetch_at_run_time(self, fetch: Fetch, atom: int, run: Scalar, side: int) -> Fragment:
         """Registers have no run-time index, so each run is a branch that copies its own."""
@@ -181,48 +169,39 @@ class _TileEpilogue:
         for sink, rows in totals.items():
             self._store_total(sink, first, [total.get() for total in rows])
 
-    def _load_panels(self, number: Scalar) -> list[tuple[str, Part, Scalar]]:
-        panel, panels = self.driver.load_slots + _slot(number, self.driver.staging.loads) * self.plan.load_bytes, []
-        for name, part in self.plan.staged_loads:
-            panels.append((name, part, panel))
-            panel = panel + self.plan.access[name].panel_bytes
-        return panels
-
     def _request(self, number: Scalar) -> None:
-        if self.plan.staged_loads:
-            with when(number < len(self.atom_rows) * self.runs):
-                for name, part, panel in self._load_panels(number):
-                    self.tensors[name].request_panel(part, self._patch(number), panel)
-            isa.commit_copies()
+        if self.driver.loads:
+            patch, exists = self._patch(number), number < len(self.atom_rows) * self.runs
+            self.driver.loads.request(
+                self.tensors, number, patch, (patch.row - self.strip_row < self.tile.row_end) & exists
+            )
 
     def _receive(self, number: Scalar) -> dict[tuple[str, Part], Fragment]:
-        if not self.plan.staged_loads:
+        if not self.driver.loads:
             return {}
-        isa.await_copies(self.driver.staging.loads - 1)
-        isa.sync_warp()
-        loaded = {(name, part): self.tensors[name].read_panel(panel) for name, part, panel in self._load_panels(number)}
-        isa.sync_warp()
-        self._request(number + self.driver.staging.loads)
+        loaded = self.driver.loads.receive(self.tensors, number)
+        self._request(number + self.driver.loads.depth)
         return loaded
 
     def _store_batch(
         self, patch: Patch, number: Scalar, batch: Mapping[Sink, int], values: Mapping[Sink, Fragment]
     ) -> None:
         driver, slots = self.driver, self.driver.staging.stores
-        slot = driver.store_slots + _slot(number, slots) * self.plan.slot_bytes
-        if driver.uses_tma:
-            ptx(f"cp.async.bulk.wait_group.read {slots - 1};")
-        isa.sync_warp()
-        for sink, offset in batch.items():
-            self.tensors[sink.tensor].write_panel(slot + offset, values[sink])
-        if driver.uses_tma:
-            ptx("fence.proxy.async.shared::cta;")
-        isa.sync_warp()
+        slot = driver.store_slots + remainder(number, slots) * self.plan.slot_bytes
         # TMA clips at a tensor's edge only, so a patch that crosses a group's or a half's edge is stored by hand.
         whole = (patch.row + STRIP <= self.tile.row_end) & (patch.column + RUN <= Int32(driver.args["columns"]))
+        words = {sink: self.tensors[sink.tensor].encode_panel(values[sink]) for sink in batch}
         for by_tma in branches(whole) if driver.uses_tma else [False]:
+            if driver.uses_tma:  # Inside the branch, or the compiler would wait first and compute afterwards.
+                ptx(f"cp.async.bulk.wait_group.read {slots - 1};")
+            isa.sync_warp()
             for sink, offset in batch.items():
-                if by_tma and f"{sink.tensor}.map" in driver.args:
+                self.tensors[sink.tensor].write_panel(slot + offset, words[sink])
+            if by_tma:
+                ptx("fence.proxy.async.shared::cta;")
+            isa.sync_warp()
+            for sink, offset in batch.items():
+                if by_tma and f"{sink.tensor}.store" in driver.args:
                     self._store_by_tma(sink, patch, slot + offset)
                 else:
                     self.tensors[sink.tensor].flush_panel(sink.part, patch, slot + offset)
@@ -234,7 +213,7 @@ class _TileEpilogue:
         group = least(self.tile.group, Int32(args[f"{sink.tensor}.groups"]) - 1)
         with when(isa.elected()):
             corner = (tensor.first_column(sink.part, patch), patch.row, group)
-            _store_box(tensor.bits).copy(args[f"{sink.tensor}.map"], corner, panel)
+            patch_box("store", tensor.bits).copy(args[f"{sink.tensor}.store"], corner, panel)
 
     def _store_total(self, sink: Sink, patch: Patch, rows: list[Scalar]) -> None:
         tensor = self.tensors[sink.tensor]

@@ -23,14 +23,21 @@ def lane_index() -> Scalar:
 
 
 def warp_index() -> Scalar:
-    """Through a shuffle, which tells the compiler that the whole warp agrees."""
-    return shuffle(thread_index() >> 5, 0)
+    return settled(thread_index() >> 5)
+
+
+def settled(value: Scalar) -> Scalar:
+    """Through a shuffle: the compiler then knows that the warp agrees, and cannot work it out again inside a loop."""
+    return shuffle(value, 0)
 
 
 def shuffle(value: Scalar, lane: Scalar, mode: str = "idx") -> Scalar:
     """`value` from another lane: `lane` itself (idx), that many below (up), or at that xor distance (bfly)."""
     if isinstance(value, Float32):
         return as_float(shuffle(as_bits(value), lane, mode))
+    if isinstance(value, Int64):
+        low, high = (Int64(shuffle(Int32(value >> shift), lane, mode)) for shift in (0, 32))
+        return (high << 32) | (low & 0xFFFFFFFF)
     return ptx(f"shfl.sync.{mode}.b32 $0, $1, $2, {0 if mode == 'up' else 31}, -1;", value, lane, out=Int32)
 
 
@@ -63,12 +70,19 @@ def sync_warp() -> None:
     ptx("bar.warp.sync -1;")
 
 
-def sync_threads(barrier: Scalar, threads: int) -> None:
-    ptx(f"bar.sync $0, {threads};", barrier)
+def sync_threads(barrier: Scalar, threads: int, live: Scalar = True) -> None:
+    ptx(_guarded(f"bar.sync $0, {threads};", 1), barrier, live)
 
 
 def sync_cluster(blocks: int) -> None:
     ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" if blocks > 1 else "bar.sync 0;")
+
+
+def publish_barriers(blocks: int) -> None:
+    """Lighter than `sync_cluster`: of other blocks' writes it orders only what `fence.mbarrier_init` released."""
+    ptx("bar.sync 0;")
+    if blocks > 1:
+        ptx("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
 
 
 def set_registers(count: int) -> None:
@@ -76,8 +90,8 @@ def set_registers(count: int) -> None:
     ptx(f"setmaxnreg.{'inc' if count > 168 else 'dec'}.sync.aligned.u32 {count};")
 
 
-def arrive_threads(barrier: Scalar, threads: int) -> None:
-    ptx(f"bar.arrive $0, {threads};", barrier)
+def arrive_threads(barrier: Scalar, threads: int, live: Scalar = True) -> None:
+    ptx(_guarded(f"bar.arrive $0, {threads};", 1), barrier, live)
 
 
 def _guarded(instruction: str, condition_operand: int) -> str:
@@ -93,6 +107,10 @@ def load(address: Scalar, bits: int = 32, live: Scalar = True) -> Scalar:
 
 def store(address: Scalar, value: Scalar, bits: int = 32, live: Scalar = True) -> None:
     ptx(_guarded(f"st.global.{_ACCESS[bits]} [$0], $1;", 2), address, value, live)
+
+
+def prefetch(address: Scalar, live: Scalar) -> None:
+    ptx(_guarded("prefetch.global.L1 [$0];", 1), address, live)
 
 
 def load_vector(address: Scalar, live: Scalar = True) -> list[Scalar]:
@@ -157,5 +175,5 @@ def swizzled(offset: Any, row_bytes: int) -> Any:
 def await_earlier_kernels() -> None:
     """Our launches overlap the end of the previous kernel, so this precedes every access to global memory."""
     if not BASELINE.get():
-        ptx("griddepcontrol.wait;")
         ptx("griddepcontrol.launch_dependents;")
+        ptx("griddepcontrol.wait;")

@@ -40,6 +40,7 @@ class Loader(ABC):
     plane: str  # The argument that holds its address.
     sharers: int
     threads: int
+    line_bytes: int = LINE_BYTES
 
     @property
     def bits(self) -> int:
@@ -58,7 +59,7 @@ class Loader(ABC):
         half = self.extent // 2
         far = Int32(args["columns"]) - half
         rows = range(0, self.extent, size)
-        return [(row * LINE_BYTES, first + row + (far if self.halves and row >= half else 0)) for row in rows]
+        return [(row * self.line_bytes, first + row + (far if self.halves and row >= half else 0)) for row in rows]
 
     def _expert_address(self, args: Mapping[str, Any], tile: Tile) -> Scalar:
         return isa.load(args[f"{self.name}.{self.plane}"] + Int64(tile.group) * 8, 64)
@@ -74,7 +75,7 @@ class TmaLoader(Loader):
 
     def _boxes(self) -> dict[str, Box]:
         """Sharers split each piece between them, if that leaves each the eight lines of a swizzle."""
-        width, lines = LINE_BYTES * 8 // self.bits, self._piece_rows
+        width, lines = self.line_bytes * 8 // self.bits, self._piece_rows
         boxes = {"own": Box("load", self.bits, width, lines)}
         if self.sharers > 1 and lines % (8 * self.sharers) == 0:
             boxes["shared"] = Box("multicast", self.bits, width, lines // self.sharers)
@@ -126,7 +127,7 @@ class TmaLoader(Loader):
                 line = rank * box.shape[1] if multicast else 0
                 for offset, row in self._rows(first, args, self._piece_rows):
                     corner = (k, row + line) if self.source.depth_major else (row, k + line)
-                    box.copy(tensor_map, (*corner, *outer), stage + offset + line * LINE_BYTES, barrier, mask)
+                    box.copy(tensor_map, (*corner, *outer), stage + offset + line * self.line_bytes, barrier, mask)
 
         return issue
 
@@ -163,8 +164,10 @@ class CopyLoader(Loader):
 
             return issue_rows
 
-        # Indices change with every stage, so each is fetched one stage ahead.
-        steps = range(0, PANEL, per_pass)
+        # Indices change with every stage, so each is fetched one stage ahead, and from L1.
+        steps, line_of_indices = range(0, PANEL, per_pass), tile.depth_start + thread * 32
+        if self.source.gather:
+            isa.prefetch(args[f"{self.name}.gather"] + Int64(line_of_indices) * 4, line_of_indices < tile.depth_end)
         ahead = [Var(lookup(tile.depth_start + line + step, tile.depth_end)) for step in steps]
 
         def issue_depth(stage: Scalar, depth: Scalar, barrier: Scalar) -> None:
@@ -176,6 +179,17 @@ class CopyLoader(Loader):
                 index.set(lookup(position + PANEL, tile.depth_end))
 
         return issue_depth
+
+
+def read_strip(stage: Scalar, source: Source, row: Scalar, step: int, row_bit: int) -> list[Scalar]:
+    """16 rows by 16 of depth. `row_bit` of the lane picks the lower eight rows, and its neighbour the further depth."""
+    lane = isa.lane_index()
+    lower, further = ((lane & bit) * 8 // bit for bit in (row_bit, row_bit ^ 24))
+    if source.depth_major:
+        offset = (row + lower + (lane & 7)) * LINE_BYTES + (16 * step + further) * 2
+    else:
+        offset = (row >> 6) * PANEL_BYTES + (16 * step + further + (lane & 7)) * LINE_BYTES + ((row & 63) + lower) * 2
+    return isa.load_matrices(stage + isa.swizzled(offset, LINE_BYTES), transposed=not source.depth_major)
 
 
 def make_passes(

@@ -1,21 +1,29 @@
 """Turns a program's steps into kernel launches, splitting each into what is compiled and what is passed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ...engine.program import Combine, Custom, Fill, Operand, Problem, Route, Step, Tiles, View
-from ...formats.dtypes import BF16, BITS, F32, HALF, byte_size
+from ...formats.dtypes import BF16, BITS, F32, HALF, I32, byte_size
 from ...formats.layouts import COLUMNS, ROWS, STRIDED, GroupTransposed, ceil_div, round_up
-from ...formula.record import Formula, Part, Sink
-from ...formula.values import leaf, round_to
-from . import config, mainloops
+from ...formula.record import Sink
+from . import config
+from .config import Choice
+from .hopper import HopperGemm
 from .kernel import Baseline, Kernel, SelfLaunching
-from .mainloops import Gemm
-from .plan import STRIP, Access, Config, EpiloguePlan, GemmPlan, Scales, Source
+from .mainloops import Gemm, Product
+from .operands import Supply, scaled_along_depth
+from .plan import STRIP, Access, EpiloguePlan, Scales
 from .portable import PortableGemm
 from .routing import CombineRows, SortChoices
-from .small_kernels import THREADS, Elementwise, FillWords, SumColumns, SumRows
+from .small_kernels import THREADS, Elementwise, ExpandRows, FillWords, SumColumns, SumRows
 from .targets import PORTABLE, Target
+
+Preference = Callable[[Tiles], Choice | None]
+
+
+def always(choice: Choice | None) -> Preference:
+    return lambda step: choice
 
 
 @dataclass
@@ -35,12 +43,15 @@ class Launch:
 class Lowering:
     """The launches of some steps, and the bytes of each scratch buffer that they add.
 
-    `rank` takes the kernel that far down each product's list, rather than its best; that is for compiling ahead.
+    `prefer` may name a product's choice. One that cannot run it is passed over.
     """
 
-    def __init__(self, steps: Iterable[Step], target: Target, idle_clusters: int = 0, rank: int = 0) -> None:
-        self.target, self._idle_clusters, self._rank = target, idle_clusters, rank
+    def __init__(
+        self, steps: Iterable[Step], target: Target, idle_clusters: int = 0, prefer: Preference | None = None
+    ) -> None:
+        self.target, self._idle_clusters, self._prefer = target, idle_clusters, prefer or always(None)
         self.launches: list[Launch] = []
+        self.choices: list[Choice] = []  # Of each product.
         self.scratch: dict[str, int] = {}
         for step in steps:
             if isinstance(step, Fill):
@@ -116,12 +127,10 @@ class Lowering:
         epilogue = EpiloguePlan(step.formula, tuple(accesses.items()))
         kernel: Gemm | Elementwise
         if step.a and step.b:
-            kernel, problem = self._gemm(step, step.a, step.b, epilogue, buffers, sizes)
+            step = self._with_depth(step)
+            kernel, problem = self._gemm(step, epilogue, buffers, sizes), step.problem
             tile = kernel.footprint
             available = max(self.target.sm_count // tile.blocks - self._idle_clusters, 1)
-            sizes["band"] = config.band_size(
-                tile.rows if kernel.plan.config.walk == ROWS else kernel.plan.config.tile_n
-            )
         else:
             kernel, tile = Elementwise(problem.kind, epilogue), Elementwise.footprint
             available, sizes["band"] = 16 * self.target.sm_count, 64
@@ -138,88 +147,64 @@ class Lowering:
             sizes |= {f"{name}.{axis}": n for axis, n in zip(("down", "across", "between"), view.strides, strict=True)}
             sizes |= {f"{name}.width": view.shape[1], f"{name}.groups": view.shape[2] if view.strides[2] else 1}
         writes = {views[sink.tensor].buffer for sink in step.formula.sinks}
+        writes |= {buffers["counter"]} if sizes.get("dynamic") else set()
         scalars = {name: step.scalars[name] for name in step.formula.details("scalar")}
         self.launches.append(Launch(kernel, buffers, writes, sizes, scalars))
         for name, sink in sums.items():
             self._add_partials(sink, problem, views[name], step.views[name])
 
-    def _gemm(
-        self,
-        step: Tiles,
-        a: Operand,
-        b: Operand,
-        epilogue: EpiloguePlan,
-        buffers: dict[str, str],
-        sizes: dict[str, int],
-    ) -> tuple[Gemm, Problem]:
-        problem = step.problem
-        if not problem.depth:  # TMA has no empty tensors, so multiply a few zeros.
-            zeros = View(self._new_scratch(BF16, 8), BF16, (1, 8, 1), (8, 1, 0))
-            self._fill(Fill(zeros.buffer, 1, 16))
-            a = b = Operand(zeros)
-            problem = problem._replace(depth=8)
-            if problem.kind == "ragged_depth":
-                problem = problem._replace(kind="dense", ends=None)
-        # TMA boxes start on 16-byte boundaries, so an axis that is cut anywhere cannot be the contiguous one.
-        cut = {"a": problem.kind == "ragged_rows", "b": step.pairing == "halves" and problem.columns % 8 != 0}
-        step, mainloop = replace(step, problem=problem), mainloops.mainloop_for(a, b, self.target)
-        native = mainloops.has_native_scales(step, a, b, mainloop)
-        dtype, split = mainloops.operand_dtype(step, a, mainloop)
-        sources = []
-        for name, operand in (("a", a), ("b", b)):
-            planes, axis, scales = [operand.values], COLUMNS, None
-            if native and operand.scales:
-                scales = Scales(operand.scales.dtype, operand.scales.layout.block[COLUMNS])
-                buffers[f"{name}.scales"], sizes["scale_atoms"] = (
-                    operand.scales.buffer,
-                    problem.depth // (4 * scales.block),
-                )
-            else:
-                whole_pieces = mainloop == PORTABLE or operand.gather is not None  # `cp.async` has no other size.
-                planes, axis = self._loadable(operand, problem, cut[name], whole_pieces, dtype, split)
+    def _with_depth(self, step: Tiles) -> Tiles:
+        """TMA has no empty tensors, so an empty product multiplies a few zeros."""
+        if step.problem.depth:
+            return step
+        zeros, problem = View(self._new_scratch(BF16, 8), BF16, (1, 8, 1), (8, 1, 0)), step.problem._replace(depth=8)
+        self._fill(Fill(zeros.buffer, 1, 16))
+        if problem.kind == "ragged_depth":
+            problem = problem._replace(kind="dense", ends=None)
+        return replace(step, problem=problem, a=Operand(zeros), b=Operand(zeros))
+
+    def _gemm(self, step: Tiles, epilogue: EpiloguePlan, buffers: dict[str, str], sizes: dict[str, int]) -> Gemm:
+        product, wanted = Product(step, epilogue, self.target), self._prefer(step)
+        kernel = product.kernel(wanted.config if wanted else None)
+        plan = kernel.plan
+        for name, supply in zip("ab", product.supplies(plan.config), strict=True):
+            planes, scales = [supply.operand.values], supply.operand.scales
+            if supply.copied:
+                planes = self._copy(supply, step.problem, plan.split)
+            elif scales:
+                buffers[f"{name}.scales"] = scales.buffer
+                sizes |= {f"{name}.scales.down": scales.strides[0], f"{name}.scales.between": scales.strides[2]}
             view, between = planes[0], planes[0].strides[2]
-            sources.append(Source(view.dtype, axis == COLUMNS, view.indirect, operand.gather is not None, scales))
             buffers |= {f"{name}.{key}": plane.buffer for key, plane in zip(("address", "low"), planes, strict=False)}
-            if operand.gather:
-                buffers[f"{name}.gather"] = operand.gather
-            sizes |= {f"{name}.rows": view.shape[0], f"{name}.stride": view.strides[1 - axis]}
+            if supply.operand.gather:
+                buffers[f"{name}.gather"] = supply.operand.gather
+            sizes |= {f"{name}.rows": view.shape[0], f"{name}.stride": view.strides[1 - supply.axis]}
             sizes |= {f"{name}.groups": view.shape[2] if between else 1, f"{name}.between": between or 32}
+        given = wanted.order if wanted and wanted.config == plan.config else None
+        order = given or config.order(plan, step, self.target.sm_count)
+        self.choices.append(Choice(plan.config, order))
+        sizes["band"] = order.band
+        if isinstance(kernel, HopperGemm):
+            # The order is chosen at run time, so a fixed one still passes some address, which is never used.
+            sizes["dynamic"], buffers["counter"] = int(order.dynamic), buffers["a.address"]
+            if order.dynamic:
+                buffers["counter"] = self._new_scratch(I32, 4)
+                self._fill(Fill(buffers["counter"], 1, 16))
+        return kernel
 
-        def plan_with(candidate: Config) -> GemmPlan:
-            return GemmPlan(problem.kind, sources[0], sources[1], step.pairing, epilogue, candidate, split)
-
-        kernels = mainloops.candidates(mainloop, plan_with, step, self.target, all_of_them=self._rank > 0)
-        return kernels[min(self._rank, len(kernels) - 1)], problem
-
-    def _loadable(
-        self, operand: Operand, problem: Problem, rows_are_cut: bool, whole_pieces: bool, dtype: str, split: bool
-    ) -> tuple[list[View], int]:
-        """The operand's planes as the mainloop can read them, copied if need be, and their contiguous axis."""
-        view = operand.values
-        axes = [COLUMNS] if rows_are_cut or dtype not in HALF else [COLUMNS, ROWS]
-        axes = [ROWS] if problem.kind == "ragged_depth" else axes
-        axis = next((axis for axis in axes if view.strides[axis] == 1), axes[0])
-        fits = view.strides[1 - axis] > 0 and not (whole_pieces and view.shape[axis] * BITS[dtype] % 128)
-        if dtype == view.dtype and not operand.scales and view.vectorizes(axis) and fits:
-            return [view], axis
-        views = {"values": view} | ({"scales": operand.scales} if operand.scales else {})
-        if axis == ROWS:
-            views = {name: view.transposed() for name, view in views.items()}
-        rows, columns, groups = views["values"].shape
-        value = leaf("load", ("values", Part())) * (leaf("load", ("scales", Part())) if operand.scales else 1)
-        results = {"high": value} | ({"low": value - round_to(value, dtype)} if split else {})
-        width = round_up(columns, 128 // BITS[dtype])
-        for name in results:
-            strides = (width, 1, rows * width if groups > 1 else 0)
-            views[name] = View(self._new_scratch(dtype, groups * rows * width), dtype, (rows, width, groups), strides)
-        space = Problem("dense", rows, columns, groups)
-        if problem.kind == "ragged_depth" and not operand.gather:  # Its layouts may depend on the groups.
-            space = problem._replace(kind="ragged_rows", rows=rows, columns=columns, depth=0)
-        self._tiles(
-            Tiles(space, Formula.record(("store", name, Part(), x.parts[0]) for name, x in results.items()), views)
-        )
-        planes = [replace(views[name], shape=(rows, columns, groups)) for name in results]
-        return [plane.transposed() if axis == ROWS else plane for plane in planes], axis
+    def _copy(self, supply: Supply, problem: Problem, split: bool) -> list[View]:
+        step, planes = supply.copy(problem, split, self._new_scratch)
+        values, scales, (rows, depth, groups) = supply.operand.values, supply.operand.scales, planes[0].shape
+        simple = scaled_along_depth(supply.operand) and supply.axis == COLUMNS and not (split or values.indirect)
+        if not (scales and simple and supply.dtype in HALF and depth % 8 == 0 and rows * depth * groups < 2**33):
+            self._tiles(step)
+            return planes
+        kernel = ExpandRows(values.dtype, Scales(scales.dtype, scales.layout.block[COLUMNS]), supply.dtype)
+        buffers = {"values": values.buffer, "scales": scales.buffer, "target": planes[0].buffer}
+        sizes = {"rows": rows, "pieces": depth // 8, "groups": groups, "down": values.strides[0]}
+        sizes |= {"between": values.strides[2], "scales.down": scales.strides[0], "scales.between": scales.strides[2]}
+        self._flat(kernel, rows * depth * groups // 8, buffers, {planes[0].buffer}, **sizes)
+        return planes
 
     def _partials(self, sink: Sink, problem: Problem, total: View, column_tiles: int) -> View:
         ragged = problem.kind == "ragged_rows"

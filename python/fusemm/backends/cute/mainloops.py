@@ -1,51 +1,98 @@
-"""For each mainloop: which operands it reads as they are, and the kernels that could run a problem, best first."""
+"""For a product on some GPU: its mainloop, the operands that this reads as they are, and its kernel."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from ...engine.program import Hints, Operand, Tiles
-from ...formats.dtypes import BF16, E5M3, F32, FP8, HALF
-from ...formats.layouts import COLUMNS, Atoms, ceil_div
+from ...formats.dtypes import BF16, F32, FP8, HALF
+from ...formats.layouts import COLUMNS, ceil_div
 from . import config, portable, tcgen05
 from .blackwell import BlackwellGemm
 from .hopper import HopperGemm
-from .plan import Config, GemmPlan
+from .operands import Supply, scaled_along_depth
+from .plan import Config, EpiloguePlan, GemmPlan
 from .portable import PortableGemm
-from .targets import BLACKWELL, HOPPER, PORTABLE, Target
+from .swapped import SwappedGemm
+from .swapped_plan import SwappedPlan
+from .targets import BLACKWELL, PORTABLE, Target
 
 Gemm = HopperGemm | PortableGemm | BlackwellGemm
 PlanWith = Callable[[Config], GemmPlan]
 
 
-def mainloop_for(a: Operand, b: Operand, target: Target) -> str:
-    """Blackwell's mainloop loads by TMA alone, so it leaves gathers to the portable one."""
-    return PORTABLE if target.mainloop == BLACKWELL and (a.gather or b.gather) else target.mainloop
-
-
-def has_native_scales(step: Tiles, a: Operand, b: Operand, mainloop: str) -> bool:
+def _blackwell_takes_scales(step: Tiles, *operands: Operand) -> bool:
     """Tiles must start on the scales' atoms, which ragged groups do not, and no atom may hold padding along K."""
-    if mainloop != BLACKWELL or step.problem.kind != "dense" or step.pairing == "halves" or step.hints.tile[1] % 128:
+    if step.problem.kind != "dense" or step.pairing == "halves" or step.hints.tile[1] % 128:
         return False
     return all(
         x.scales is not None
-        and type(x.scales.layout) is Atoms
-        and x.scales.dtype != E5M3
-        and x.scales.aligned
-        and x.scales.layout.block[COLUMNS] > 1
+        and scaled_along_depth(x)
         and step.problem.depth % (4 * x.scales.layout.block[COLUMNS]) == 0
-        and x.values.vectorizes(COLUMNS)
         and not x.values.indirect
         and bool(x.values.strides[2]) == bool(x.scales.strides[2])
-        for x in (a, b)
+        for x in operands
     )
 
 
-def operand_dtype(step: Tiles, a: Operand, mainloop: str) -> tuple[str, bool]:
+def _mma_dtype(step: Tiles, a: Operand, mainloop: str) -> tuple[str, bool]:
     """What the MMAs take, and whether the operands are split into a high and a low plane of it."""
     dtype = a.values.dtype
     if dtype == F32:
         return (F32, False) if step.tf32 and mainloop != PORTABLE else (BF16, True)
     return (dtype if dtype in HALF or (dtype in FP8 and not a.scales and mainloop != PORTABLE) else BF16), False
+
+
+class Product:
+    def __init__(self, step: Tiles, epilogue: EpiloguePlan, target: Target) -> None:
+        assert step.a and step.b
+        a, b, problem = step.a, step.b, step.problem
+        self._step, self._epilogue, self._target = step, epilogue, target
+        # Blackwell's mainloop loads by TMA alone, so it leaves gathers to the portable one.
+        self._mainloop = PORTABLE if target.mainloop == BLACKWELL and (a.gather or b.gather) else target.mainloop
+        dtype, self._split = _mma_dtype(step, a, self._mainloop)
+        # TMA boxes start on 16-byte boundaries, so an axis that is cut anywhere cannot be the contiguous one.
+        cuts = problem.kind == "ragged_rows", step.pairing == "halves" and problem.columns % 8 != 0
+        self._supplies = [  # `cp.async` moves whole pieces of 16 bytes.
+            Supply.plain(x, problem, dtype, cut, whole_pieces=self._mainloop == PORTABLE or x.gather is not None)
+            for x, cut in zip((a, b), cuts, strict=True)
+        ]
+        if self._mainloop == BLACKWELL and _blackwell_takes_scales(step, a, b):
+            self._supplies = [Supply.packed(a), Supply.packed(b)]
+        self._swapped_supplies = [self._supplies[0], Supply.packed(b) if scaled_along_depth(b) else self._supplies[1]]
+
+    def supplies(self, option: Config) -> list[Supply]:
+        return self._swapped_supplies if option.swapped else self._supplies
+
+    def plan(self, option: Config) -> GemmPlan:
+        step, (a, b) = self._step, (supply.source for supply in self.supplies(option))
+        kind = SwappedPlan if option.swapped else GemmPlan
+        return kind(step.problem.kind, a, b, step.pairing, self._epilogue, option, self._split)
+
+    def kernel(self, wanted: Config | None) -> Gemm:
+        """With the wanted config if this mainloop can run it, else with the best."""
+        if self._mainloop == BLACKWELL:
+            return _blackwell(self.plan, self._step.hints)
+        if self._mainloop == PORTABLE:
+            return self._portable(wanted)
+        if wanted is None or self.plan(wanted).objection():
+            plans = [plan for plan in map(self.plan, config.CONFIGS) if not plan.objection()]
+            wanted = config.choose(plans, self._step, self._target.sm_count)
+        plan = self.plan(wanted)
+        return SwappedGemm(plan) if isinstance(plan, SwappedPlan) else HopperGemm(plan)
+
+    def _portable(self, wanted: Config | None) -> PortableGemm:
+        problem, target = self._step.problem, self._target
+        rows = problem.rows / problem.groups if problem.kind == "ragged_rows" else problem.rows
+
+        def cost(kernel: PortableGemm) -> tuple[bool, float]:
+            """Each tile pays for its rows, and for about 48 more in loading B."""
+            height, across = kernel.footprint.rows, ceil_div(problem.columns, kernel.footprint.columns)
+            down = max(rows / height + 0.5, 1) if problem.kind == "ragged_rows" else ceil_div(problem.rows, height)
+            waves = ceil_div(int(down * across * problem.groups), target.sm_count)
+            return kernel.plan.config != wanted, waves * (height + 48)
+
+        fitting = (PortableGemm.within(self.plan(option), target.shared_bytes) for option in portable.CONFIGS)
+        return min(filter(None, fitting), key=cost)
 
 
 def _blackwell(plan_with: PlanWith, hints: Hints) -> BlackwellGemm:
@@ -57,22 +104,3 @@ def _blackwell(plan_with: PlanWith, hints: Hints) -> BlackwellGemm:
     if plan.stages < 2:
         plan = replace(plan, config=replace(plan.config, tile_n=128))
     return BlackwellGemm(plan, (down, min(across, 16 // down)))
-
-
-def candidates(mainloop: str, plan_with: PlanWith, step: Tiles, target: Target, all_of_them: bool) -> list[Gemm]:
-    problem = step.problem
-    if mainloop == BLACKWELL:
-        return [_blackwell(plan_with, step.hints)]
-    if mainloop == HOPPER:
-        others = [plan for plan in map(plan_with, config.CONFIGS) if not plan.objection()] if all_of_them else []
-        return [HopperGemm(plan) for plan in (config.choose(plan_with, problem, target.sm_count), *others)]
-    rows = problem.rows / problem.groups if problem.kind == "ragged_rows" else problem.rows
-    fitting = filter(None, (PortableGemm.within(plan_with(option), target.shared_bytes) for option in portable.CONFIGS))
-
-    def cost(kernel: PortableGemm) -> float:
-        """Each tile pays for its rows, and for about 48 more in loading B."""
-        height, across = kernel.footprint.rows, ceil_div(problem.columns, kernel.footprint.columns)
-        down = max(rows / height + 0.5, 1) if problem.kind == "ragged_rows" else ceil_div(problem.rows, height)
-        return ceil_div(int(down * across * problem.groups), target.sm_count) * (height + 48)
-
-    return [*sorted(fitting, key=cost)]

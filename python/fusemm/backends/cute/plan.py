@@ -72,18 +72,18 @@ class EpiloguePlan:
     def load_bytes(self) -> int:
         return sum(self.access[name].panel_bytes for name, _ in self.staged_loads)
 
-    @property
+    @cached_property
     def slot_bytes(self) -> int:
         return min(sum(self.access[sink.tensor].panel_bytes for sink in self.staged_stores), _SLOT_BYTES)
 
-    @property
+    @cached_property
     def heavy(self) -> bool:
         """Whether the formula needs many registers, and would overflow the instruction cache if unrolled."""
         costs = {"block_max": 25, "swap": 3, "divide": 10, "unzip": 3, "interleave": 3, "constant": 0, "scalar": 0}
         sums = sum(6 for sink in self.formula.sinks if sink.kind == "column_sum")
         return sums + sum(costs.get(instruction.op, 1) for instruction in self.formula.instructions) > 44
 
-    @property
+    @cached_property
     def moved_bytes(self) -> float:
         """Per row and column of the problem."""
         uses = [name for name, _ in self.formula.details("load")] + [
@@ -95,7 +95,13 @@ class EpiloguePlan:
             if self.access[name].by_row and self.access[name].by_column
         )
 
-    @property
+    @cached_property
+    def mixes_rows(self) -> bool:
+        """Otherwise what is computed for a row past the end goes nowhere, and needs no mask."""
+        neighbours = self.formula.details("block_max") + self.formula.details("swap")
+        return bool(neighbours) or any(sink.kind in ("max", "column_sum") for sink in self.formula.sinks)
+
+    @cached_property
     def exchanges(self) -> bool:
         """Whether pairs of warps must talk, as a block of rows is taller than a strip."""
         return any(axis == ROWS and size > STRIP for axis, size in self.formula.details("block_max"))
@@ -108,12 +114,17 @@ class Staging:
     loads: int
     stores: int
     rolled: bool = True  # Runs are a loop, so that a long formula fits the instruction cache.
+    borrowed: int = 0  # The least bytes of a warp's store slots, for a mainloop that uses them between tiles.
+
+    def store_bytes(self, epilogue: EpiloguePlan) -> int:
+        return max(self.stores * epilogue.slot_bytes, self.borrowed)
 
     def warp_bytes(self, epilogue: EpiloguePlan) -> int:
-        return self.loads * epilogue.load_bytes + self.stores * epilogue.slot_bytes
+        return self.loads * epilogue.load_bytes + self.store_bytes(epilogue)
 
     def total_bytes(self, epilogue: EpiloguePlan, warps: int) -> int:
-        return warps * (self.warp_bytes(epilogue) + EXCHANGE_BYTES * epilogue.exchanges)
+        barriers = 8 * self.loads * bool(epilogue.staged_loads)
+        return warps * (self.warp_bytes(epilogue) + EXCHANGE_BYTES * epilogue.exchanges + barriers)
 
 
 class Scales(NamedTuple):
@@ -129,7 +140,7 @@ class Source:
     depth_major: bool
     indirect: bool = False
     gather: bool = False
-    scales: Scales | None = None  # Applied by the MMA itself.
+    scales: Scales | None = None  # Applied in the mainloop.
 
 
 @dataclass(frozen=True)
@@ -141,6 +152,8 @@ class Config:
     pingpong: bool  # Each warpgroup takes every other tile; otherwise the two share each tile.
     cluster: int = 2
     walk: int = ROWS  # The axis along which a cluster's two tiles usually lie.
+    swapped: bool = False  # The weights are the MMA's rows; `tile_m` still counts tokens.
+    stages: int = MAX_STAGES  # At most.
 
     @property
     def atoms(self) -> int:
@@ -177,7 +190,8 @@ class GemmPlan:
         return self.a.dtype in FP8
 
     @property
-    def gathers(self) -> bool:
+    def copies(self) -> bool:
+        """Whether a stage needs `cp.async` as well as TMA."""
         return self.a.gather or self.b.gather
 
     def first_b_row(self, column: Any) -> Any:
@@ -205,14 +219,22 @@ class GemmPlan:
         return self.config.stage_bytes + round_up(self.scale_bytes, 1024)
 
     @property
+    def bytes_per_stage(self) -> int:
+        """With whatever else each stage needs."""
+        return self.stage_bytes
+
+    @cached_property
     def stages(self) -> int:
-        return min(self._spare_bytes(Staging(_LOAD_DEPTH, 1)) // self.stage_bytes, MAX_STAGES)
+        return min(self._spare_bytes(self._staging(1)) // self.bytes_per_stage, self.config.stages)
+
+    def _staging(self, stores: int) -> Staging:
+        return Staging(_LOAD_DEPTH, stores, self.epilogue.heavy)
 
     @property
     def staging(self) -> Staging:
         """Whatever the stages leave lets more stores drain behind the next tile's MMAs."""
-        options = [Staging(_LOAD_DEPTH, stores, self.epilogue.heavy) for stores in (4, 3, 2, 1)]
-        return next(s for s in options if self._spare_bytes(s) >= self.epilogue_offset)
+        options = map(self._staging, (4, 3, 2, 1))
+        return next(s for s in options if self._spare_bytes(s) >= self.stages * self.bytes_per_stage)
 
     @property
     def epilogue_offset(self) -> int:
@@ -221,6 +243,10 @@ class GemmPlan:
     @property
     def control_offset(self) -> int:
         return self.epilogue_offset + self.staging.total_bytes(self.epilogue, CONSUMER_WARPS)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.control_offset + CONTROL_BYTES
 
     def _spare_bytes(self, staging: Staging) -> int:
         return SHARED_BYTES - CONTROL_BYTES - staging.total_bytes(self.epilogue, CONSUMER_WARPS)

@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Int32, cute
-
 from ...formats.dtypes import BF16
 from ...formula.record import RUN
 from . import instructions as isa
@@ -17,24 +15,13 @@ from .dsl import Scalar, Var, loop, ptx, registers, select, shared_base, when
 from .epilogue_driver import EpilogueDriver
 from .fragments import Fragment, from_accumulator
 from .kernel import Footprint, Geometry
-from .loaders import PANEL_BYTES, CopyLoader, begin_pass, make_passes, pass_stages
-from .plan import ATOM, CONSUMER_WARPS, LINE_BYTES, STRIP, Config, GemmPlan, Source, Staging
+from .loaders import CopyLoader, begin_pass, make_passes, pass_stages, read_strip
+from .plan import ATOM, CONSUMER_WARPS, STRIP, Config, GemmPlan, Staging
 from .scheduler import Scheduler, Tile
 
 CONFIGS = tuple(Config(rows, 128, pingpong=False, cluster=1) for rows in (256, 128, 64))
 _THREADS = CONSUMER_WARPS * isa.WARP
 _STEPS = 4  # MMAs along the depth of a stage.
-
-
-def _read(stage: Scalar, source: Source, row: Scalar, step: int, row_bit: int) -> list[Scalar]:
-    """16 rows by 16 of depth. `row_bit` of the lane picks the lower eight rows, and its neighbour the further depth."""
-    lane = isa.lane_index()
-    lower, further = ((lane & bit) * 8 // bit for bit in (row_bit, row_bit ^ 24))
-    if source.depth_major:
-        offset = (row + lower + (lane & 7)) * LINE_BYTES + (16 * step + further) * 2
-    else:
-        offset = (row >> 6) * PANEL_BYTES + (16 * step + further + (lane & 7)) * LINE_BYTES + ((row & 63) + lower) * 2
-    return isa.load_matrices(stage + isa.swizzled(offset, LINE_BYTES), transposed=not source.depth_major)
 
 
 @dataclass(frozen=True)
@@ -69,7 +56,7 @@ class PortableGemm:
         driver = EpilogueDriver(plan.epilogue, self.staging, args, shared_base(), warp, CONSUMER_WARPS, width)
         scheduler = Scheduler(plan.kind, plan.config.tile_m, plan.tile_columns, 1, plan.config.walk, args)
         atom_rows = range(0, plan.config.tile_m, ATOM)
-        for tile, _ in scheduler.assignments(cute.arch.block_idx()[0], cute.arch.grid_dim()[0], Int32(0)):
+        for tile, _ in scheduler.block_assignments():
             accumulators = [[Var(0.0) for _ in range(RUN)] for _ in atom_rows]
             for loaders in make_passes(plan, lambda source: CopyLoader, threads=_THREADS):
                 self._mainloop(args, tile, loaders, accumulators, warp)
@@ -106,8 +93,8 @@ class PortableGemm:
             stage = shared_base() + slot.get() * stage_bytes
 
             def operands(depth: int, stage: Scalar = stage) -> tuple[Any, Any]:
-                a = [_read(stage, plan.a, row, depth, row_bit=8) for row in a_rows]
-                return a, [word for row in b_rows for word in _read(stage, plan.b, row, depth, row_bit=16)]
+                a = [read_strip(stage, plan.a, row, depth, row_bit=8) for row in a_rows]
+                return a, [word for row in b_rows for word in read_strip(stage, plan.b, row, depth, row_bit=16)]
 
             current = operands(0)
             for depth in range(_STEPS):

@@ -2,19 +2,19 @@
 
 Tiles follow a serpentine through bands, so that concurrent ones share operands in L2. Consecutive tiles on a serpentine
 always have a row or a column in common. A cluster takes two of them and multicasts whichever operand they share, so a
-group with an odd number of row tiles wastes no tile. Every worker takes a fixed stride, which needs no scratch memory.
+group with an odd number of row tiles wastes no tile.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cutlass import Int32, Int64
+from cutlass import Int32, Int64, cute
 
 from ...engine.program import Kind
 from ...formats.layouts import ROWS
 from . import instructions as isa
-from .dsl import Scalar, Var, greatest, least, loop, quotient, select
+from .dsl import Scalar, Var, greatest, least, loop, quotient, repeat_while, select
 from .instructions import WARP
 
 
@@ -54,16 +54,25 @@ class Scheduler:
     walk: int
     args: Mapping[str, Scalar]
 
-    def assignments(self, worker: Scalar, workers: Scalar, rank: Scalar) -> Iterator[Assignment]:
-        """A run-time loop over one worker's tiles. A whole warp runs it."""
-        if self.kind == "ragged_rows":
-            return self._ragged_rows(worker, workers, rank)
-        return self._equal_groups(worker, workers, rank)
+    def assignments(self, first: Scalar, after: Callable[[Scalar], Scalar], rank: Scalar = 0) -> Iterator[Assignment]:
+        """A run-time loop over one worker's tiles, whose numbers rise from `first`. A whole warp runs it."""
+        current = Var(first)
 
-    def _equal_groups(self, worker: Scalar, workers: Scalar, rank: Scalar) -> Iterator[Assignment]:
+        def below(end: Scalar) -> Iterator[Scalar]:
+            for _ in repeat_while(lambda: current.get() < end):
+                yield current.get()
+                current.set(after(current.get()))
+
+        return (self._ragged_rows if self.kind == "ragged_rows" else self._equal_groups)(below, Int32(rank))
+
+    def block_assignments(self) -> Iterator[Assignment]:
+        """For a kernel without clusters, whose blocks take a fixed stride."""
+        return self.assignments(cute.arch.block_idx()[0], lambda work: work + cute.arch.grid_dim()[0])
+
+    def _equal_groups(self, below: Callable[[Scalar], Iterator[Scalar]], rank: Scalar) -> Iterator[Assignment]:
         rows, depth = self._size("rows"), self._size("depth")
         per_group = self._work_count(rows)
-        for work in loop(worker, per_group * self._size("groups"), workers):
+        for work in below(per_group * self._size("groups")):
             group = quotient(work, per_group)
             start, end = Int32(0), depth
             if self.kind == "ragged_depth":
@@ -71,24 +80,22 @@ class Scheduler:
                 end = read_end(self.args, group, start, depth)
             yield self._locate(work - group * per_group, rank, Tile(group, 0, 0, Int32(0), rows, start, end))
 
-    def _ragged_rows(self, worker: Scalar, workers: Scalar, rank: Scalar) -> Iterator[Assignment]:
+    def _ragged_rows(self, below: Callable[[Scalar], Iterator[Scalar]], rank: Scalar) -> Iterator[Assignment]:
         """Each lane holds one group of a window of 32, so finding a tile's group reads no memory."""
         lane, groups = isa.lane_index(), self._size("groups")
-        next_work, window_start = Var(worker), Var(read_end(self.args, Int32(-1), 0, self._size("rows")))
+        earlier_work, window_start = Var(0), Var(read_end(self.args, Int32(-1), 0, self._size("rows")))
         for first in loop(0, groups, WARP):
             end = read_end(self.args, least(first + lane, groups - 1), window_start.get(), self._size("rows"))
             end = isa.scan(end, greatest)
             start = select(lane == 0, window_start.get(), isa.shuffle(end, 1, "up"))
             count = self._work_count(end - start)
-            count_end = isa.scan(count, lambda a, b: a + b)
-            total = isa.shuffle(count_end, WARP - 1)
-            for work in loop(next_work.get(), total, workers):
+            count_end = earlier_work.get() + isa.scan(count, lambda a, b: a + b)
+            earlier_work.set(isa.shuffle(count_end, WARP - 1))
+            for work in below(earlier_work.get()):
                 owner = isa.count_bits(isa.ballot(count_end <= work))
                 rows = isa.shuffle(start, owner), isa.shuffle(end, owner)
                 group = Tile(first + owner, 0, 0, *rows, Int32(0), self._size("depth"))
                 yield self._locate(work - isa.shuffle(count_end - count, owner), rank, group)
-                next_work.set(work + workers)
-            next_work.set(next_work.get() - total)
             window_start.set(isa.shuffle(end, WARP - 1))
 
     def _size(self, name: str) -> Scalar:

@@ -1,4 +1,4 @@
-"""Kernels without a product: a formula on its own, a fill, and the second stage of sums."""
+"""Kernels without a product: a formula on its own, a fill, the second stage of sums, and expanding an operand."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from cutlass import Float32, Int32, Int64, cute
 
 from ...engine.program import Kind
 from ...formats.dtypes import BITS
-from ...formats.layouts import COLUMNS
+from ...formats.layouts import ATOM_BYTES, COLUMNS, STRIDED, Atoms, Position
 from . import convert, fragments
 from . import instructions as isa
-from .dsl import Scalar, Var, as_float, loop, shared_base, when
+from .dsl import Scalar, Var, as_float, loop, quotient, shared_base, when
 from .epilogue_driver import EpilogueDriver
 from .kernel import Footprint, Geometry
-from .plan import ATOM, STRIP, EpiloguePlan, Staging
+from .plan import ATOM, STRIP, EpiloguePlan, Scales, Staging
 from .scheduler import Scheduler, read_end
 
 THREADS = 256
@@ -52,7 +52,7 @@ class Elementwise:
             self.epilogue, self.STAGING, args, shared_base(), warp, self.WARPS, self.footprint.columns
         )
         scheduler = Scheduler(self.kind, *self.footprint[:2], cluster=1, walk=COLUMNS, args=args)
-        for tile, _ in scheduler.assignments(cute.arch.block_idx()[0], cute.arch.grid_dim()[0], Int32(0)):
+        for tile, _ in scheduler.block_assignments():
             driver.begin(tile, [0], warp * STRIP)(lambda atom, run, side: fragments.uniform(Float32(0)))
 
 
@@ -126,3 +126,27 @@ class SumColumns(Flat):
             total = _sum_in_order(args["partials"] + first * 4, width * 4, (end - start + 15) >> 4)
             offset = column * args["across"] + group * args["between"]
             _add_into(args["target"] + offset * (BITS[self.dtype] // 8), total, self.dtype)
+
+
+@dataclass(frozen=True)
+class ExpandRows(Flat):
+    """A block-scaled operand as 16 bits, eight elements a thread. `Elementwise` would take several trips to memory."""
+
+    dtype: str
+    scales: Scales
+    wanted: str
+
+    def run(self, args: Mapping[str, Any]) -> None:
+        isa.await_earlier_kernels()
+        line = quotient(Int32(global_thread()), args["pieces"])
+        group, column = quotient(line, args["rows"]), (Int32(global_thread()) - line * Int32(args["pieces"])) * 8
+        at = Position(*map(Int64, (line - group * Int32(args["rows"]), column, group, 0, 0)))
+        with when(group < Int32(args["groups"])):
+            bits, strides = BITS[self.dtype], (args["scales.down"], ATOM_BYTES, args["scales.between"])
+            code = isa.load(args["scales"] + Atoms((1, self.scales.block)).offset(at, strides), 8)
+            source = args["values"] + (STRIDED.offset(at, (args["down"], 1, args["between"])) * bits >> 3)
+            words = [isa.load(source + 4 * word) for word in range(bits // 4)]
+            codes = [(word >> shift) & (4**bits - 1) for word in words for shift in range(0, 32, 2 * bits)]
+            scale, pairs = convert.decode(code, self.scales.dtype), (convert.decode_pair(x, self.dtype) for x in codes)
+            results = [convert.encode_pair(low * scale, high * scale, self.wanted) for low, high in pairs]
+            isa.store_vector(args["target"] + global_thread() * 16, results)

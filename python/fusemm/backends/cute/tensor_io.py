@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64
 
 from ...formats.dtypes import BITS
-from ...formats.layouts import COLUMNS, ROWS, Position
+from ...formats.layouts import COLUMNS, ROWS, STRIDED, Position
 from ...formula.record import RUN, Part
 from . import convert, fragments
 from . import instructions as isa
 from .dsl import Scalar, as_bits, as_float, select
 from .fragments import COLUMN_STEPS, ROW_STEPS, Fragment, lane_column, lane_row
-from .plan import STRIP, Access
+from .plan import STRIP, Access, EpiloguePlan
 from .scheduler import Tile
+from .tma import Box, TensorMap
 
 
 class Patch(NamedTuple):
@@ -26,6 +27,23 @@ class Patch(NamedTuple):
     tile: Tile
     row: Scalar
     column: Scalar
+
+
+def patch_box(op: str, bits: int) -> Box:
+    return Box(op, bits, RUN, STRIP)
+
+
+def patch_maps(op: str, plan: EpiloguePlan, args: Mapping[str, Any]) -> dict[str, TensorMap]:
+    """Descriptors for the tensors that TMA can "load" or "store". The driver uses those among its arguments."""
+    names = [name for name, _ in plan.staged_loads] if op == "load" else [sink.tensor for sink in plan.staged_stores]
+    maps = {}
+    for name in dict.fromkeys(names):
+        access = plan.access[name]
+        if BITS[access.dtype] >= 8 and not access.indirect and access.layout == STRIDED:
+            extents = (args[f"{name}.width"], args["rows"], args[f"{name}.groups"])
+            strides = (args[f"{name}.down"], args[f"{name}.between"] + 16 * Int64(args[f"{name}.groups"] == 1))
+            maps[f"{name}.{op}"] = patch_box(op, BITS[access.dtype]).map(args[f"{name}.address"], extents, strides)
+    return maps
 
 
 class TensorIO:
@@ -134,17 +152,23 @@ class TensorIO:
         byte = ((lane_column() + 8 * pair) * self.bits) >> 3
         return panel + isa.swizzled((lane_row() + ROW_STEPS[r]) * self.line_bytes + byte, self.line_bytes)
 
-    def write_panel(self, panel: Scalar, values: Fragment) -> None:
-        values, dtype = fragments.full(values), self.access.dtype
-        pairs = [(r, pair, values[r, 2 * pair], values[r, 2 * pair + 1]) for pair in range(4) for r in range(2)]
+    def encode_panel(self, values: Fragment) -> list[Scalar]:
+        """A word for each pair of elements, or two for float32."""
+        values = fragments.full(values)
+        pairs = [(values[r, 2 * pair], values[r, 2 * pair + 1]) for pair in range(4) for r in range(2)]
+        if self.bits == 32:
+            return [as_bits(value) for pair in pairs for value in pair]
+        return [convert.encode_pair(low, high, self.access.dtype) for low, high in pairs]
+
+    def write_panel(self, panel: Scalar, words: list[Scalar]) -> None:
         if self.bits == 16 and not isa.BASELINE.get():
-            words = [convert.encode_pair(low, high, dtype) for _, _, low, high in pairs]
             for half in range(2):
                 isa.store_matrices(self._matrix_place(panel, half), words[4 * half :][:4])
             return
-        for r, pair, low, high in pairs:
-            words = [as_bits(low), as_bits(high)] if self.bits == 32 else [convert.encode_pair(low, high, dtype)]
-            isa.store_shared(self._pair_place(panel, r, pair), words, min(2 * self.bits, 32))
+        count = len(words) // 8
+        for index in range(8):
+            place = self._pair_place(panel, index % 2, index // 2)
+            isa.store_shared(place, words[count * index :][:count], min(2 * self.bits, 32))
 
     def read_panel(self, panel: Scalar) -> Fragment:
         places = [(r, pair) for pair in range(4) for r in range(2)]

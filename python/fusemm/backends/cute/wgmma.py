@@ -1,6 +1,6 @@
 """Hopper's warpgroup MMA over one stage of shared memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from cutlass import Int32
 
@@ -28,26 +28,43 @@ def multiply(
     b_start: Scalar,
     *,
     overwrite: bool = False,
+    steps: Iterable[Scalar] = range(_STEPS),
 ) -> None:
-    """Issues one stage's MMAs, an accumulator per A descriptor, as one group."""
-    name, depth = _TYPES[a.dtype]
+    """Issues these `steps` of a stage's depth, an accumulator per A descriptor, as one group."""
+    depth = _TYPES[a.dtype][1]
     transposes = f", {int(not a.depth_major)}, {int(not b.depth_major)}" if a.dtype in HALF else ""
     a_step, b_step = ((LINE_BYTES // _STEPS if x.depth_major else depth * LINE_BYTES) >> 4 for x in (a, b))
-    values = [[cell.get() for cell in accumulator] for accumulator in accumulators]
     ptx("wgmma.fence.sync.aligned;")
-    for step in range(_STEPS):
-        for atom, a_start in enumerate(a_starts):
-            count = len(values[atom])
-            text = (
-                f"{{ .reg .b64 a, b; .reg .pred p; setp.ne.s32 p, {int(step > 0 or not overwrite)}, 0;"
-                f" mov.b64 a, {{${count}, ${count + 2}}}; mov.b64 b, {{${count + 1}, ${count + 2}}};"
-                f" wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}.f32.{name}.{name}"
-                f" {registers(0, count)}, a, b, p, 1, 1{transposes}; }}"
-            )
-            starts = a_start + step * a_step, b_start + step * b_step
-            values[atom] = ptx(text, *starts, Int32(_DESCRIPTOR_HIGH), update=values[atom])
+    for number, step in enumerate(steps):
+        for accumulator, a_start in zip(accumulators, a_starts, strict=True):
+            starts = [a_start + step * a_step], b_start + step * b_step
+            _issue(accumulator, a.dtype, *starts, adds=number > 0 or not overwrite, transposes=transposes)
     ptx("wgmma.commit_group.sync.aligned;")
-    _assign(accumulators, values)
+
+
+def multiply_registers(
+    accumulators: Sequence[Sequence[Var]], b: Source, a: Sequence[Sequence[list[Scalar]]], b_starts: Sequence[Scalar]
+) -> None:
+    """The same with A in registers: four for each B descriptor and accumulator."""
+    a = [[ptx("", update=words) for words in strips] for strips in a]  # So that all are ready before the fence.
+    ptx("wgmma.fence.sync.aligned;")
+    for strips, b_start in zip(a, b_starts, strict=True):
+        for accumulator, words in zip(accumulators, strips, strict=True):
+            _issue(accumulator, b.dtype, words, b_start, adds=True, transposes=", 0")
+    ptx("wgmma.commit_group.sync.aligned;")
+
+
+def _issue(accumulator: Sequence[Var], dtype: str, a: list[Scalar], b: Scalar, adds: bool, transposes: str) -> None:
+    """`a` is one descriptor, or four registers."""
+    (name, depth), count = _TYPES[dtype], len(accumulator)
+    text = (
+        f"{{ .reg .b64 a, b; .reg .pred p; setp.ne.s32 p, ${count}, 0;"
+        f" mov.b64 b, {{${count + 2}, ${count + 1}}}; mov.b64 a, {{${count + 3}, ${count + 1}}};"
+        f" wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}.f32.{name}.{name} {registers(0, count)},"
+        f" {'a' if len(a) == 1 else registers(count + 3, 4)}, b, p, 1, 1{transposes}; }}"
+    )
+    values = [cell.get() for cell in accumulator]
+    _assign([accumulator], [ptx(text, adds, Int32(_DESCRIPTOR_HIGH), b, *a, update=values)])
 
 
 def wait(pending: int, results: Sequence[Sequence[Var]] = ()) -> None:

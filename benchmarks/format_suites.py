@@ -1,0 +1,86 @@
+"""Narrow formats beside our bf16 and beside torch's FP8, and decoding beside the memory's bandwidth."""
+
+from functools import partial
+
+import torch
+from torch.nn.functional import silu
+
+import fusemm
+
+from .contest import OURS, SHORT_BURSTS, Contest, Entrant, assert_close
+from .data import Workload, from_halves, to_halves
+from .kernel_suites import compiled, grouped_glu, our_forward
+
+FORMATS = ("mxfp8", "mxfp4", "nvfp4")
+_BF16_RESULTS = {"ab12_dtype": torch.bfloat16, "c_dtype": torch.bfloat16}
+
+
+def _speeds(ms: dict[str, float]) -> dict[str, dict[str, float]]:
+    return {"speed over bf16": {name: ms[OURS] / ms[name] for name in FORMATS}}
+
+
+def _swiglu(w: Workload, a, b, **options):
+    if w.experts:
+        return grouped_glu(w, a, b, **options)
+    return partial(fusemm.gemm_swiglu_wrapper_sm100, a, b, **_BF16_RESULTS, **options)
+
+
+def _from_bf16(w: Workload, x, weights):
+    return _swiglu(w, x.bfloat16()[..., None], weights.bfloat16().view(-1, *weights.shape[-2:]).permute(1, 2, 0))
+
+
+def scaled(w: Workload) -> Contest:
+    """The forward fusion with both inputs block-scaled. Each format is checked against bf16 on its own values."""
+    entrants = {OURS: Entrant(_from_bf16(w, w.x, w.w_up), lambda result: [])}
+    for name in FORMATS:
+        a, b = (fusemm.quantize(t, name) for t in (w.x, w.w_up))
+        options = {"sfa_tensor": a.scales, "sfb_tensor": b.scales, "sf_vec_size": a.block_size}
+        if w.experts and name == "mxfp8":  # This fusion then has to quantise its result, along both axes.
+            options |= {"norm_const_tensor": torch.ones(1, device="cuda"), "d_dtype": torch.float8_e4m3fn}
+        run = _swiglu(w, a.data, b.data, **options)
+        assert_close(name, run()[0], _from_bf16(w, fusemm.dequantize(a), fusemm.dequantize(b))()[0])
+        entrants[name] = Entrant(run, None)
+    return Contest(2 * w.unit_flops, entrants, derive=_speeds, **SHORT_BURSTS)
+
+
+def decode(w: Workload) -> Contest:
+    """The bf16 fusion's bytes a second over those of a long read or copy, and `linear` with quantised weights."""
+    block = torch.zeros(2, 2**29, device="cuda")
+    yardsticks = {"read": block.sum, "copy": partial(block[0].copy_, block[1])}
+    (fusion, _), busy = our_forward(w), int(w.offsets.diff().count_nonzero()) if w.experts else 1
+    moved = w.w_up.nbytes // (w.experts or 1) * busy + w.x.nbytes + w.rows * 3 * w.intermediate * 2
+    linear = partial(fusemm.linear, w.x, activation="swiglu", group_ends=w.ends if w.experts else None)
+    runs = {OURS: partial(linear, w.w_up), "fusion": fusion, **yardsticks}
+    for name in FORMATS:
+        weights = fusemm.quantize(w.w_up, name)
+        runs[name] = partial(linear, weights)
+        assert_close(name, runs[name](), linear(fusemm.dequantize(weights).bfloat16()))
+
+    def derive(ms: dict[str, float]) -> dict[str, dict[str, float]]:
+        bandwidth = block.nbytes / min(ms[name] for name in yardsticks)
+        share = {"fusion": moved / ms["fusion"] / bandwidth}
+        return {"TB/s": {"memory": bandwidth / 1e9}, "share of bandwidth": share} | _speeds(ms)
+
+    entrants = {name: Entrant(run, (lambda result: []) if name == OURS else None) for name, run in runs.items()}
+    return Contest(2 * w.unit_flops, entrants, derive=derive, **SHORT_BURSTS)
+
+
+def _activate(pre):
+    up, gate = pre.chunk(2, -1)
+    return pre, silu(gate) * up
+
+
+def fp8(w: Workload) -> Contest:
+    x, weights = w.x.to(torch.float8_e4m3fn), (w.w_up * 16).to(torch.float8_e4m3fn)
+    one, sixteenth, activate = torch.ones((), device="cuda"), torch.full((), 1 / 16, device="cuda"), compiled(_activate)
+    ours = _swiglu(w, x[..., None], from_halves(weights, "blocks32", -2)[..., None], alpha=1 / 16)
+
+    def peer(fast: bool):
+        return activate(torch._scaled_mm(x, weights.T, one, sixteenth, out_dtype=torch.bfloat16, use_fast_accum=fast))
+
+    entrants = {
+        OURS: Entrant(ours, lambda result: (to_halves(result[0][..., 0], "blocks32", -1), result[1])),
+        "_scaled_mm": Entrant(partial(peer, False)),
+        "_scaled_mm, fast accumulation": Entrant(partial(peer, True)),
+    }
+    return Contest(2 * w.unit_flops, entrants)

@@ -1,0 +1,80 @@
+"""The plan of a GEMM whose weights pass through registers: what it can read, and its shared memory."""
+
+from dataclasses import dataclass, replace
+
+from ...formats.dtypes import BITS, FP4, HALF
+from .plan import ATOM, CONTROL_BYTES, LINE_BYTES, GemmPlan, Staging
+
+
+@dataclass(frozen=True)
+class SwappedPlan(GemmPlan):
+    """A stage holds panels of tokens, 64 deep, then a line for each weight row. The rest follows the barriers."""
+
+    @property
+    def line_bytes(self) -> int:
+        """A whole line of narrow weights beside many tokens would leave too few stages."""
+        return (
+            LINE_BYTES // 2 if BITS[self.b.dtype] < 16 and self.config.tile_m >= 16 * BITS[self.b.dtype] else LINE_BYTES
+        )
+
+    @property
+    def tile_depth(self) -> int:
+        return self.line_bytes * 8 // BITS[self.b.dtype]
+
+    @property
+    def panels(self) -> int:
+        return self.tile_depth // 64
+
+    @property
+    def weight_atoms(self) -> int:
+        """MMAs that a warpgroup stacks to cover its weights."""
+        return self.config.tile_n // (2 * ATOM)
+
+    @property
+    def scale_bytes(self) -> int:
+        return self.config.tile_n * max(self.tile_depth // self.b.scales.block, 4) if self.b.scales else 0
+
+    @property
+    def table_bytes(self) -> int:
+        """For FP4: the two values of each byte, once for each lane."""
+        return 256 * LINE_BYTES if self.b.dtype == FP4 else 0
+
+    @property
+    def table_offset(self) -> int:
+        return self.control_offset + CONTROL_BYTES
+
+    @property
+    def scales_offset(self) -> int:
+        return self.table_offset + self.table_bytes
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.panels * self.config.tile_m * LINE_BYTES + self.config.tile_n * self.line_bytes
+
+    @property
+    def bytes_per_stage(self) -> int:
+        return self.stage_bytes + self.scale_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.scales_offset + self.stages * self.scale_bytes
+
+    @property
+    def copies(self) -> bool:
+        return self.a.gather or self.b.scales is not None
+
+    def _spare_bytes(self, staging: Staging) -> int:
+        return super()._spare_bytes(staging) - self.table_bytes
+
+    def _staging(self, stores: int) -> Staging:
+        return replace(super()._staging(stores), borrowed=min(self.config.tile_m, ATOM) * 64)
+
+    def objection(self) -> str | None:
+        config = self.config
+        if self.kind == "ragged_depth" or self.split or self.a.dtype not in HALF or not self.a.depth_major:
+            return "only rows of 16-bit tokens can be swapped"
+        if config.tile_m < 32 and self.epilogue.exchanges:
+            return "a block of scales is taller than the tile"
+        if config.pingpong or not 0 < self.weight_atoms * config.tile_m // 2 <= 128:
+            return "the warpgroups must share a tile, whose accumulator fits in registers"
+        return "fewer than three stages fit in shared memory" if self.stages < 3 else self.layout_objection()

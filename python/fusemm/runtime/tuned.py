@@ -1,0 +1,61 @@
+"""What `fusemm.tuning` found on each model of GPU. Like the compile cache it is disposable: a bad entry is a miss."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, replace
+from pathlib import Path
+
+from ..backends.cute.config import CONFIGS, Choice, Order
+from ..backends.cute.plan import MAX_STAGES, Config
+from ..engine import operation
+from ..engine.program import Tiles
+from . import cache
+from .device import Facts
+
+_forced: list[Choice] = []
+
+
+def key(gpu: Facts, step: Tiles) -> str:
+    """The number of tokens changes from call to call, so all within a factor of 1.4 share an entry."""
+    kind, rows, columns, groups, depth, *_ = step.problem
+    tokens, width = (depth, rows) if kind == "ragged_depth" else (rows, depth)
+    problem = (kind, round(2 * math.log2(max(tokens, 1))), width, columns, groups)
+    operands = [(x.values, x.scales, x.gather is None) for x in (step.a, step.b) if x]
+    kinds = [(x.dtype, x.strides[1] == 1, scales and scales.dtype, direct) for x, scales, direct in operands]
+    facts = (gpu, problem, kinds, step.pairing, step.formula, [view.dtype for view in step.views.values()])
+    return hashlib.sha256(cache.toolchain() + repr(facts).encode()).hexdigest()
+
+
+def _path(gpu: Facts, step: Tiles) -> Path:
+    return cache.directory() / "tuned" / f"{key(gpu, step)}.json"
+
+
+def record(gpu: Facts, step: Tiles, choice: Choice) -> None:
+    cache.write_whole(_path(gpu, step), json.dumps([astuple(choice.config), choice.order]).encode())
+
+
+def lookup(gpu: Facts, step: Tiles) -> Choice | None:
+    if _forced:
+        return _forced[-1]
+    try:
+        fields, (band, dynamic) = json.loads(_path(gpu, step).read_bytes())
+        config = Config(*fields)
+        known = replace(config, stages=MAX_STAGES) in CONFIGS and config.stages in range(3, MAX_STAGES + 1)
+        return Choice(config, Order(int(band), bool(dynamic))) if known and band in range(2, 2**16, 2) else None
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+@contextmanager
+def forcing(choice: Choice) -> Iterator[None]:
+    """For checks: every product that can take this choice does, in all threads."""
+    _forced.append(choice)
+    operation.forget_programs()
+    try:
+        yield
+    finally:
+        _forced.pop()
+        operation.forget_programs()

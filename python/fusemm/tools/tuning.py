@@ -1,0 +1,91 @@
+"""Searches tiles, clusters, stage counts and tile orders for the products that a program really runs."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeGuard
+
+from ..backends.cute import config
+from ..backends.cute.config import Choice, Order
+from ..backends.cute.lowering import Lowering, always
+from ..backends.cute.targets import HOPPER, Target
+from ..engine import operation
+from ..engine.program import Tiles
+from ..runtime import device, tuned, verdicts
+from . import precompile
+from .rehearsal import Rehearsal, by_events, views_of
+from .timing import interleave
+
+logger = logging.getLogger("fusemm")
+
+Measure = Callable[[Iterable[Choice], int], dict[Choice, float]]  # Milliseconds, from that many rounds.
+_BANDS = (2, 4, 8, 16, 32)
+_WORTHWHILE = 0.99  # A smaller gain is within the noise of timing.
+
+
+def lower(step: Tiles, target: Target, choice: Choice | None = None) -> Lowering:
+    return Lowering([step], target, prefer=always(choice))
+
+
+def legal_choices(step: Tiles, target: Target) -> list[Choice]:
+    """Each config that can run the step, in its usual order. The default comes first."""
+    wanted = [None, *map(Choice, config.CONFIGS)]
+    return [*dict.fromkeys(lower(step, target, choice).choices[0] for choice in wanted)]
+
+
+def search(choices: Sequence[Choice], measure: Measure) -> Choice:
+    """One kind of choice at a time, each from the leaders so far. The first choice stays unless clearly beaten."""
+    times = measure(choices, 1)
+
+    def leaders(count: int) -> list[Choice]:
+        return sorted(times, key=times.__getitem__)[:count]
+
+    orders = [Order(band, dynamic) for band in _BANDS for dynamic in (False, True)]
+    times |= measure([Choice(leader.config, order) for leader in leaders(3) for order in orders], 1)
+    (best,) = leaders(1)
+    times |= measure([best._replace(config=replace(best.config, stages=stages)) for stages in (3, 4, 6)], 1)
+    times = measure([choices[0], *leaders(4)], 5)
+    (best,) = leaders(1)
+    return best if times[best] < _WORTHWHILE * times[choices[0]] else choices[0]
+
+
+def measure_on(rehearsal: Rehearsal, target: Target) -> Measure:
+    def measure(choices: Iterable[Choice], rounds: int) -> dict[Choice, float]:
+        runs = {choice: rehearsal.run_of(lower(rehearsal.step, target, choice)) for choice in choices}
+        return interleave(runs, by_events, rounds=rounds, burst_ms=40)
+
+    return measure
+
+
+def _is_tunable(step: object) -> TypeGuard[Tiles]:
+    if not isinstance(step, Tiles) or not step.a or not all(step.problem[1:5]):
+        return False
+    return all(min(view.strides) >= 0 for view in views_of(step))
+
+
+@contextmanager
+def tuning() -> Iterator[None]:
+    """Notes the products of the calls made inside. On leaving, times each on the current GPU and keeps the fastest.
+
+    Later calls of about the same sizes use what was found, in any process. Results do not change.
+    """
+    index = device.index()
+    gpu = device.facts(index)
+    target = Target(gpu.arch, gpu.sm_count, verdicts.mainloop(gpu))
+    with operation.recording() as programs:
+        yield
+    if target.mainloop != HOPPER:
+        logger.warning("nothing was tuned: only the Hopper mainloop has choices to search")
+        return
+    distinct = {id(program): program for program in programs}.values()
+    steps = {tuned.key(gpu, step): step for program in distinct for step in program.steps if _is_tunable(step)}
+    work = [(step, legal_choices(step, target)) for step in steps.values() if not tuned.lookup(gpu, step)]
+    launches = [x for step, choices in work for choice in choices for x in lower(step, target, choice).launches]
+    precompile.in_another_process(launches, target.arch)
+    for step, choices in work:
+        with device.current(index), Rehearsal(step) as rehearsal:
+            best = search(choices, measure_on(rehearsal, target))
+        logger.info("tuned %s: %s", step.problem, best)
+        tuned.record(gpu, step, best)
+        operation.forget_programs()

@@ -1,0 +1,1 @@
+"""Long checks on a GPU: `python -m stress`."""

@@ -1,0 +1,183 @@
+"""Configs and tile orders change the speed and never the bits; the choice among them; and tuning."""
+
+import json
+import os
+from dataclasses import replace
+from unittest import mock
+
+import cases
+import jax
+import numpy as np
+import oracle
+import plain
+import pytest
+import torch
+from libraries import bits, library
+from test_architectures import compiled_ptx
+from test_layers import jax_moe, results
+
+import fusemm
+from fusemm.backends.cute import config
+from fusemm.backends.cute.config import Choice, Order
+from fusemm.backends.cute.lowering import Lowering, always
+from fusemm.backends.cute.targets import Target
+from fusemm.engine import operation
+from fusemm.engine.program import Tiles
+from fusemm.runtime import device, tuned
+from fusemm.tools import tuning
+
+H100, GPU = Target("sm_90a", 132), device.Facts("NVIDIA H100", (9, 0), 132)
+SWAPPED = [option for option in config.CONFIGS if option.swapped]
+FORMATS = ("mxfp8", "mxfp4", "nvfp4")
+
+
+def label(option):
+    return f"{option.tile_m}x{option.tile_n}{'p' * option.pingpong}{'s' * option.swapped}"
+
+
+def product(rows, width=256, depth=256, packing=None, experts=0, dtype=oracle.BF16):
+    """The step of a gated `linear`, resized without the memory."""
+    weights = np.ones((*[experts][: bool(experts)], 64, 128), dtype)
+    ends = np.full(experts, 4, np.int32) if experts else None
+    with operation.recording() as programs:
+        given = fusemm.quantize(weights, packing) if packing else weights
+        fusemm.linear(np.ones((4, 128), dtype), given, activation="swiglu", group_ends=ends)
+    step = next(step for step in programs[-1].steps if isinstance(step, Tiles) and step.a)
+    return replace(step, problem=step.problem._replace(rows=rows, columns=width, depth=depth))
+
+
+@pytest.mark.parametrize("forced", config.CONFIGS, ids=label)
+def test_each_config_compiles(forced, tmp_path):
+    packing = (None, *FORMATS)[SWAPPED.index(forced) % 4] if forced.swapped else None
+    launch = Lowering([product(512, packing=packing, experts=2)], H100, prefer=always(Choice(forced))).launches[-1]
+    assert launch.kernel.config == forced
+    compiled_ptx(launch, H100, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("forced", config.CONFIGS, ids=label)
+def test_every_config_gives_the_same_right_bits(forced):
+    lib = library("torch-cuda")
+    glu = cases.grouped("grouped_gemm_glu", "bf16", (257, 255), 640, 256, spare=0, generate_c=True)
+    arrays, _ = plain.inputs("moe", tokens=(6000,), hidden=520, inner=328)
+
+    def layer():  # The router's gradient is a sum over tiles, whose width sets its rounding.
+        return {name: bits(x) for name, x in results(lib, fusemm.moe, arrays).items() if name != "expert_weights"}
+
+    usual = layer()
+    for order in (Order(2, dynamic=True), Order(16, dynamic=False)):
+        with tuned.forcing(Choice(forced, order)):
+            oracle.check(*glu, lib.run(*glu))
+            np.testing.assert_equal(layer(), usual)
+
+
+@pytest.mark.parametrize(
+    ("packing", "dtype"), [*((name, torch.bfloat16) for name in FORMATS), ("mxfp4", torch.float16)]
+)
+def test_a_token_gets_the_same_bits_from_quantised_weights_in_any_batch(where, packing, dtype):
+    """K ends inside a stage and a word of scales, and the up half starts inside an atom of them."""
+    random = torch.Generator().manual_seed(0)
+    x, w = (torch.randn(shape, generator=random).to(where, dtype) for shape in ((300, 416), (3, 2 * 200, 416)))
+    weights = fusemm.quantize(w * 2.0 ** torch.arange(-7, 6, device=where).repeat_interleave(32), packing)
+
+    def layer(rows, given):
+        ends = torch.tensor([0, min(rows, 5), rows], dtype=torch.int32, device=where)
+        return fusemm.linear(x[:rows] / 512, given, activation="swiglu", group_ends=ends)
+
+    wanted = layer(300, fusemm.dequantize(weights).to(dtype))
+    assert wanted.isfinite().all()
+    for forced, rows in zip((*SWAPPED, config.CONFIGS[0]), (1, 20, 33, 7, 64, 65, 300, 300), strict=True):
+        with tuned.forcing(Choice(forced)):
+            assert torch.equal(layer(rows, weights), wanted[:rows]), label(forced)
+
+
+@pytest.mark.parametrize("packing", ["mxfp8", "mxfp4"])
+@pytest.mark.parametrize("rows", [16, 128])
+def test_extreme_scales_are_applied_exactly(where, packing, rows):
+    weights = fusemm.quantize(torch.full((4, 32), 3.0, device=where), packing)
+    element = 3.0 / 2.0 ** (int(weights.scales.view(torch.uint8)[0, 0, 0, 0, 0, 0]) - 127)
+    weights.scales.view(torch.uint8)[:4, 0, 0, 0, 0, 0] = torch.tensor([0, 1, 240, 255], device=where)
+    x = torch.zeros(2, 32, dtype=torch.bfloat16, device=where)
+    x[:, 0] = 4
+    with tuned.forcing(Choice(next(option for option in SWAPPED if option.tile_m == rows))):
+        found = fusemm.linear(x, weights)[1].double().cpu()
+    np.testing.assert_array_equal(found, [4 * element * 2.0 ** (code - 127) for code in (0, 1, 240)] + [np.nan])
+
+
+@pytest.mark.parametrize("packing", FORMATS)
+def test_few_tokens_read_quantised_weights_as_they_are(packing):
+    lowering = Lowering([product(256, 1024, 4096, packing, experts=64)], H100)
+    assert lowering.launches[-1].kernel.plan.b.scales and sum(lowering.scratch.values()) <= 16
+
+
+def test_only_long_uneven_work_pays_for_a_counter():
+    sizes = {"long": (65536, 64), "short": (512, 4), "even": (65536, 0)}
+    found = {name: Lowering([product(rows, 1024, 2048, experts=n)], H100) for name, (rows, n) in sizes.items()}
+    assert {name: len(lowering.launches) for name, lowering in found.items()} == {"long": 2, "short": 1, "even": 1}
+    assert found["long"].launches[1].buffers["counter"] in found["long"].launches[1].writes
+
+
+def test_the_search_follows_the_times_and_keeps_the_default_on_a_tie():
+    choices = tuning.legal_choices(product(4096), H100)
+    target = Choice(replace(choices[3].config, stages=4), Order(8, True))
+
+    def distance(choice):
+        tile = replace(choice.config, stages=4) != target.config
+        return 10 + 4 * tile + 2 * (choice.order != target.order) + (choice.config.stages != 4)
+
+    assert tuning.search(choices, lambda given, rounds: {x: distance(x) for x in given}) == target
+    assert tuning.search(choices, lambda given, rounds: {x: 1 + 0.005 * (x == choices[0]) for x in given}) == choices[0]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuned, "_path", lambda gpu, step: tmp_path / tuned.key(gpu, step))
+    yield tmp_path
+    operation.forget_programs()
+
+
+def test_what_was_tuned_serves_similar_sizes_on_that_gpu_and_damage_is_a_miss(folder):
+    choice = Choice(replace(config.CONFIGS[2], stages=4), Order(4, True))
+    tuned.record(GPU, product(4096), choice)
+    assert tuned.lookup(GPU, product(4100)) == choice
+    assert Lowering([product(4100)], H100, prefer=lambda step: tuned.lookup(GPU, step)).choices == [choice]
+    assert not any(
+        tuned.lookup(GPU, step) for step in (product(8192), product(4096, 512), product(4096, packing="mxfp8"))
+    )
+    assert tuned.lookup(GPU._replace(name="NVIDIA H200"), product(4096)) is None
+    (path,) = folder.iterdir()
+    fields = json.loads(path.read_text())[0]
+    for damaged in ("", "[1]", json.dumps([[100, *fields[1:]], [4, True]]), json.dumps([fields, [0, True]])):
+        path.write_text(damaged)
+        assert tuned.lookup(GPU, product(4096)) is None
+
+
+@pytest.mark.gpu
+def test_tuning_keeps_the_results_and_is_not_repeated(folder, monkeypatch):
+    monkeypatch.setenv("FUSEMM_MAINLOOP", device.targets.ARCHITECTURES[device.facts(0).arch].mainloops[0])
+    x, w = (torch.randn(shape, device="cuda").bfloat16() for shape in ((600, 256), (3, 384, 256)))
+    ends = torch.tensor([100, 100, 600], dtype=torch.int32, device="cuda")
+    with fusemm.tuning():
+        before = fusemm.linear(x, w, group_ends=ends)
+    assert len([*folder.iterdir()]) == (device.facts(0).arch == "sm_90a")
+    monkeypatch.setattr(tuning, "search", None)
+    with fusemm.tuning():
+        assert torch.equal(fusemm.linear(x, w, group_ends=ends), before)
+
+
+@pytest.mark.gpu
+def test_jax_clears_the_counter_for_every_pass_of_a_loop():
+    loss, weights, batch = jax_moe("cuda")
+
+    def gradients():
+        step = jax.grad(lambda *arrays: loss(*arrays), (0, 1))
+        mapped = jax.jit(jax.vmap(step, (None, 0, 0, 0)))(weights, *batch)
+        looped = jax.jit(lambda batch: jax.lax.map(lambda xs: step(weights, *xs), batch))(batch)
+        return jax.tree.map(lambda x: bits(np.asarray(x)), (mapped, looped))
+
+    with (
+        mock.patch.dict(os.environ, CUDNNFE_CLUSTER_OVERLAP_MARGIN="1000"),
+        tuned.forcing(Choice(config.CONFIGS[0], Order(2, True))),
+    ):
+        claimed = gradients()
+    np.testing.assert_equal(claimed, gradients())
