@@ -85,7 +85,7 @@ RESTRICTED = {
     "torch": ("torch/", "tensor_adapter/"),
     "jax": ("jax/", "tensor_adapter/"),
     "transformers": ("torch/transformers",),
-    "cutlass.cute": ("backends/cute/", "runtime/", "jax/", "raw/", "pushpull/kernels"),
+    "cutlass.cute": ("backends/cute/", "runtime/", "jax/", "raw/", "pushpull/kernels", "pushpull/backends"),
     "cutlass._mlir": ("backends/cute/dsl", "backends/cute/compat"),
     "fusemm.fusions": ("fusions/",),
     "fusemm.backends": (
@@ -96,6 +96,7 @@ RESTRICTED = {
         "tools/",
         "raw/",
         "pushpull/kernels",
+        "pushpull/backends",
         "__main__",
     ),
     "fusemm.backends.cute.hopper": ("backends/cute/mainloops",),

@@ -17,7 +17,7 @@ from ..engine.operation import Operation
 from ..engine.program import Custom
 from ..formats.dtypes import CUTLASS_NAMES, FP4
 from ..tensor_adapter.protocol import ArrayInfo
-from .dispatch import REDEFINING, Dispatch, Parameter
+from .dispatch import Dispatch, Parameter
 from .fingerprint import fingerprint
 
 Counts = int | Sequence[int]
@@ -82,8 +82,6 @@ class Kernel:
         That is the incoming gradient for an output, and for an input a buffer of zeros to fill. It runs over the same
         threads. Returns the backward kernel, which can also be called by itself.
         """
-        if REDEFINING.get():
-            return function
         names = [*inspect.signature(function).parameters]
         written = [f"grad_{name}" for name in self.names if name not in self.outputs and f"grad_{name}" in names]
         if (compat.decorator_of(function) == "kernel") != self.is_entry_point:
@@ -198,4 +196,4 @@ def kernel(
     """
     if function is None:
         return partial(kernel, outputs=outputs, host=host)
-    return function if REDEFINING.get() else Kernel(function, outputs, host)
+    return Kernel(function, outputs, host)

@@ -1,7 +1,6 @@
 """What is compiled for a user's kernel: a launch that rebuilds its arguments from plain numbers."""
 
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,9 +10,6 @@ from cutlass import Int32, Int64, cute
 from ..backends.cute.compat import AddressSpace
 from ..backends.cute.dsl import when
 from ..formats.dtypes import BITS, CUTLASS_NAMES
-
-# To trace a function the DSL runs its definition again, decorators included. Ours must then leave it alone.
-REDEFINING = ContextVar("redefining", default=False)
 
 
 class Parameter(NamedTuple):
@@ -75,13 +71,6 @@ class Dispatch:
     group_size: tuple[int, ...]
 
     def launch(self, args: Mapping[str, Any], stream: Any) -> None:
-        token = REDEFINING.set(True)
-        try:
-            self._launch(args, stream)
-        finally:
-            REDEFINING.reset(token)
-
-    def _launch(self, args: Mapping[str, Any], stream: Any) -> None:
         counts = tuple(Int32(args[f"threads{axis}"]) for axis in range(len(self.group_size)))
         if self.is_entry_point:
             kernel = self.function(*(parameter.rebuild(args) for parameter in self.parameters))

@@ -5,7 +5,7 @@ flow is spelled `with when(...)` and `for i in loop(...)`. A value that changes 
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -137,6 +137,16 @@ def ptx(text: str, *inputs: Scalar, out: Any = (), update: Sequence[Scalar] = ()
     else:
         results = [kind(llvm.extractvalue(kind.mlir_type, result, [index])) for index, kind in enumerate(types)]
     return results if isinstance(out, tuple) else results[0]
+
+
+def instruction(name: str, out: Any) -> Callable[..., Scalar]:
+    """One that has a single result and no other effect."""
+
+    def apply(*operands: Scalar) -> Scalar:
+        places = ", ".join(f"${index}" for index in range(len(operands) + 1))
+        return ptx(f"{name} {places};", *operands, out=out, pure=True)
+
+    return apply
 
 
 def registers(first: int, count: int) -> str:

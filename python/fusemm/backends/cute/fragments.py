@@ -16,7 +16,7 @@ from cutlass import Float32
 from ...formats.layouts import COLUMNS, ROWS
 from . import convert
 from . import instructions as isa
-from .dsl import Scalar, as_bits, as_float, ptx, select
+from .dsl import Scalar, as_bits, as_float, instruction, select
 from .plan import STRIP
 
 Fragment = Any
@@ -67,16 +67,8 @@ def each(function: Callable[..., Scalar], *fragments: Fragment) -> Fragment:
     return build(arrays[0].shape, element)
 
 
-def _instruction(name: str) -> Callable[..., Scalar]:
-    def apply(*operands: Scalar) -> Scalar:
-        places = ", ".join(f"${index}" for index in range(len(operands) + 1))
-        return ptx(f"{name} {places};", *operands, out=Float32, pure=True)
-
-    return apply
-
-
-larger, _smaller = _instruction("max.NaN.f32"), _instruction("min.NaN.f32")
-_exp2, _reciprocal = _instruction("ex2.approx.ftz.f32"), _instruction("rcp.approx.ftz.f32")
+larger, _smaller = instruction("max.NaN.f32", Float32), instruction("min.NaN.f32", Float32)
+_exp2, _reciprocal = instruction("ex2.approx.ftz.f32", Float32), instruction("rcp.approx.ftz.f32", Float32)
 
 
 def _elementwise(function: Callable[..., Scalar]) -> Any:

@@ -36,7 +36,7 @@ from .plan import ATOM, CONSUMER_WARPS, LINE_BYTES, STRIP, Config, GemmPlan
 from .scheduler import Assignment, Scheduler, Tile
 from .tensor_io import patch_maps
 
-_TURN_BARRIER = 8  # And the next. Lower numbers are the epilogue's.
+_TURN_BARRIER = 8  # And the next. Lower numbers are the epilogue's, and higher ones `swapped`'s.
 _CONSUMER_THREADS = CONSUMER_WARPS * isa.WARP
 _CLAIM_AHEAD = 4  # Stages before a tile's last, which is enough to hide the atomic that claims the next tile.
 
@@ -168,7 +168,6 @@ class HopperGemm:
 
         Skipping the others saves time, and power, which is what limits the clock.
         """
-
         for live in branches(tile.row + atom_rows[-1] < tile.row_end) if atom_rows else [True]:
             yield from [len(atom_rows)] if live else self._live_atoms(tile, atom_rows[:-1])
 

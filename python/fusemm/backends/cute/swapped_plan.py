@@ -13,9 +13,8 @@ class SwappedPlan(GemmPlan):
     @property
     def line_bytes(self) -> int:
         """A whole line of narrow weights beside many tokens would leave too few stages."""
-        return (
-            LINE_BYTES // 2 if BITS[self.b.dtype] < 16 and self.config.tile_m >= 16 * BITS[self.b.dtype] else LINE_BYTES
-        )
+        bits = BITS[self.b.dtype]
+        return LINE_BYTES // 2 if bits < 16 and self.config.tile_m >= 16 * bits else LINE_BYTES
 
     @property
     def tile_depth(self) -> int:

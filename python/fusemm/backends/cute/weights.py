@@ -9,13 +9,15 @@ from ...formats.dtypes import BF16, BITS, E8M0, FP4
 from ...formats.layouts import ATOM_BLOCKS, ATOM_BYTES, Atoms, Position
 from . import convert
 from . import instructions as isa
-from .dsl import Scalar, greatest, least, ptx, quotient, select
+from .dsl import Scalar, greatest, instruction, least, ptx, quotient, select
 from .loaders import GATHER_THREADS, Issue, read_strip
 from .plan import ATOM, LINE_BYTES
 from .scheduler import Tile
 from .swapped_plan import SwappedPlan
 
 _FP4_BIAS = 0x7E807E80  # 2^126, twice.
+_pick_bytes, _dot_bytes = instruction("prmt.b32", Int32), instruction("dp4a.u32.u32", Int32)
+_multiply, _multiply_add, _larger = (instruction(f"{name}.bf16x2", Int32) for name in ("mul", "fma.rn", "max"))
 
 
 def begin_scales(plan: SwappedPlan, args: Mapping[str, Any], tile: Tile) -> Issue:
@@ -52,24 +54,19 @@ def fill_table(table: Scalar, byte: Scalar) -> None:
         isa.store_shared(table + byte * LINE_BYTES + ((byte + piece) & 7) * 16, [pair] * 4)
 
 
-def _pairwise(instruction: str, *operands: Scalar) -> Scalar:
-    places = ", ".join(f"${index}" for index in range(len(operands) + 1))
-    return ptx(f"{instruction} {places};", *operands, out=Int32, pure=True)
-
-
 def _fp4_pair(word: Scalar, byte: Scalar) -> Scalar:
     """Each nibble moves to the foot of a bf16's exponent, which reads as 2^-126 of its value, subnormal or not."""
-    nibbles = (_pairwise("prmt.b32", word, 0, byte + 0x4440) * 0x40040) & 0x03C003C0
-    return _pairwise("mul.bf16x2", (nibbles * 65) & (0x81C081C0 - 2**32), _FP4_BIAS)
+    nibbles = (_pick_bytes(word, 0, byte + 0x4440) * 0x40040) & 0x03C003C0
+    return _multiply((nibbles * 65) & (0x81C081C0 - 2**32), _FP4_BIAS)
 
 
 def _scale_pair(word: Scalar, upper: int, dtype: str) -> Scalar:
     """Two of a word's four scales, as bf16."""
     if dtype != E8M0:
         return convert.recode_pair(word >> 16 * upper, dtype, BF16)
-    powers = _pairwise("prmt.b32", word, 0, 0x4342 if upper else 0x4140) << 7
-    powers = _pairwise("max.bf16x2", powers, 0x00400040)  # Code 0 is 2^-127.
-    return _pairwise("fma.rn.bf16x2", powers, 0, powers)  # Code 255 has read as infinity, and is NaN.
+    powers = _pick_bytes(word, 0, 0x4342 if upper else 0x4140) << 7
+    powers = _larger(powers, 0x00400040)  # Code 0 is 2^-127.
+    return _multiply_add(powers, 0, powers)  # Code 255 has read as infinity, and is NaN.
 
 
 def _times_half(pair: Scalar, factors: Scalar, half: int) -> Scalar:
@@ -90,7 +87,7 @@ class WeightReader:
         self._scales, self._scale_bits = base + plan.scales_offset + index * plan.scale_bytes + own * 4, 32
         if plan.b.scales and plan.tile_depth < ATOM_BLOCKS * plan.b.scales.block:  # Two stages share a word.
             self._scales, self._scale_bits = self._scales + (number & 1) * 2, 16
-        self._loaded: dict[tuple[int, ...], list[Scalar]] = {}
+        self._loaded: dict[tuple[str, int, int], list[Scalar]] = {}
 
     def read(self, offsets: Sequence[int], steps: Sequence[int]) -> list[list[list[Scalar]]]:
         """For each step of 16 in depth and each strip, the MMA's four registers."""
@@ -99,7 +96,7 @@ class WeightReader:
         places = [(row, further) for further in range(2) for row in (0, 8)]
         return [[[self._scaled(at + row, k, further) for row, further in places] for at in offsets] for k in steps]
 
-    def _once(self, key: tuple[int, ...], address: Scalar, bits: int, count: int) -> list[Scalar]:
+    def _once(self, key: tuple[str, int, int], address: Scalar, bits: int, count: int) -> list[Scalar]:
         if key not in self._loaded:
             self._loaded[key] = isa.load_shared(address, bits, count)
         return self._loaded[key]
@@ -109,16 +106,16 @@ class WeightReader:
         address = self._stage + (self._line ^ (piece * 16)) + at * self._plan.line_bytes
         if self._bits == 8:
             return convert.recode_pair(isa.load_shared(address + 8 * further, 16)[0], self._plan.b.dtype, BF16)
-        word = self._once((4, at, piece), address, 32, 4)[step % 2 * 2 + further]
-        if further and self._plan.config.tile_m > ATOM:  # Such MMAs leave shared memory too little time for all pairs.
+        word = self._once(("values", at, piece), address, 32, 4)[step % 2 * 2 + further]
+        if further and self._plan.config.tile_m > ATOM:  # The MMAs leave shared memory time for half of the look-ups.
             return _fp4_pair(word, self._quarter)
         # A dot product of bytes picks this lane's and multiplies it by the table's stride.
-        return isa.load_shared(_pairwise("dp4a.u32.u32", word, Int32(LINE_BYTES) << self._quarter * 8, self._table))[0]
+        return isa.load_shared(_dot_bytes(word, Int32(LINE_BYTES) << self._quarter * 8, self._table))[0]
 
     def _scaled(self, at: int, step: int, further: int) -> Scalar:
         scales, height = self._plan.b.scales, self._plan.config.tile_n
         assert scales
         index, place = divmod(step * 16 // scales.block, ATOM_BLOCKS)
-        (word,) = self._once((1, at, index), self._scales + (at + index * height) * 4, self._scale_bits, 1)
+        (word,) = self._once(("scales", at, index), self._scales + (at + index * height) * 4, self._scale_bits, 1)
         pair = _times_half(self._unscaled(at, step, further), _scale_pair(word, place // 2, scales.dtype), place % 2)
         return convert.recode_pair(pair, BF16, self._plan.a.dtype)
