@@ -16,7 +16,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares th
 import torch
 import torch._inductor.config
 
-from . import data, extension_suites, layer_suites, model_suite, report
+from . import data, extension_suites, layer_suites, limits, model_suite, report
 from .contest import OURS
 
 
@@ -34,7 +34,7 @@ SUITES = {
     "dglu": ("dSwiGLU GEMM", "kernel_suites.dglu", _large_grouped),
     "wgrad": ("Weight gradient", "kernel_suites.wgrad", _large_grouped),
     "scaled": ("Block-scaled inputs beside our bf16", "format_suites.scaled", _all),
-    "decode": ("Decoding", "format_suites.decode", lambda: [w for w in _all() if w.decode]),
+    "decode": ("Decoding with quantised weights", "format_suites.decode", lambda: [w for w in _all() if w.decode]),
     "fp8": ("SwiGLU GEMM from plain FP8", "format_suites.fp8", lambda: data.load("dense")[:3]),
     "growth": ("Ten times the rows", "layer_suites.growth", layer_suites.growth_workloads),
     "portable": ("The portable mainloop, plain GEMM", "kernel_suites.portable", lambda: data.load("dense")[:3]),
@@ -77,6 +77,10 @@ def _measure(suite: str, w: data.Workload) -> dict:
     contest = _contest(suite, w)
     peers = [name for name, entrant in contest.entrants.items() if entrant.comparable and name != OURS]
     ms, notes = contest.measure(w.decode), contest.notes
+    if contest.moved_bytes:
+        notes = {
+            "share of bound": {"": limits.measure().least_ms(contest.flops, contest.moved_bytes) / ms[OURS]}
+        } | notes
     if contest.derive:
         ms, notes = {OURS: ms[OURS]}, contest.derive(ms)
     return {"workload": w.name, "flops": contest.flops, "ms": ms, "peers": peers, "notes": notes}
@@ -103,10 +107,12 @@ def main() -> int:
     results = {
         "gpu": torch.cuda.get_device_name(),
         "versions": {name: version(name) for name in packages},
+        "limits": limits.measure()._asdict(),
         "suites": {},
     }
     args.out.mkdir(parents=True, exist_ok=True)
-    text = ""
+    text = "{gpu}: {tflops:.0f} TFLOP/s and {terabytes:.2f} TB/s\n\n".format(gpu=results["gpu"], **results["limits"])
+    print(text, end="")
     for name in names:
         title, _, load = SUITES[name]
         rows, workloads = [], [w for w in load() if w.name not in args.skip]

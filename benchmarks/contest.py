@@ -34,6 +34,7 @@ class Contest:
     notes: dict[str, dict[str, float]] = field(default_factory=dict)  # Further figures, by kind and entrant.
     rounds: int = 5
     burst_ms: float = 160.0  # The power limit makes the clock swing over tens of milliseconds.
+    moved_bytes: float | None = None  # The least that memory must move. If given, the row shows its bound.
     derive: Callable[[dict[str, float]], dict[str, dict[str, float]]] | None = None  # Notes to show instead of ratios.
 
     def check_agreement(self) -> None:

@@ -29,6 +29,15 @@ class Workload:
         """Of one product of rows by hidden by intermediate."""
         return 2.0 * self.rows * self.hidden * self.intermediate
 
+    @property
+    def activation_bytes(self) -> int:
+        return 2 * self.rows * self.intermediate
+
+    @property
+    def busy_share(self) -> float:
+        """Of the experts, those that have rows."""
+        return int(self.offsets.diff().count_nonzero()) / self.experts if self.experts else 1.0
+
     def normal(self, *shape: int, scale: float = 1.0) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
         return tensor if self.device == "cpu" else tensor.normal_(0, scale, generator=self._generator)

@@ -1,4 +1,4 @@
-"""Narrow formats beside our bf16 and beside torch's FP8, and decoding beside the memory's bandwidth."""
+"""Narrow formats beside our bf16 and beside torch's FP8."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ import fusemm
 
 from .contest import OURS, SHORT_BURSTS, Contest, Entrant, assert_close
 from .data import Workload, from_halves, to_halves
-from .kernel_suites import compiled, grouped_glu, our_forward
+from .kernel_suites import compiled, grouped_glu
 
 FORMATS = ("mxfp8", "mxfp4", "nvfp4")
 _BF16_RESULTS = {"ab12_dtype": torch.bfloat16, "c_dtype": torch.bfloat16}
@@ -44,25 +44,14 @@ def scaled(w: Workload) -> Contest:
 
 
 def decode(w: Workload) -> Contest:
-    """The bf16 fusion's bytes a second over those of a long read or copy, and `linear` with quantised weights."""
-    block = torch.zeros(2, 2**29, device="cuda")
-    yardsticks = {"read": block.sum, "copy": partial(block[0].copy_, block[1])}
-    (fusion, _), busy = our_forward(w), int(w.offsets.diff().count_nonzero()) if w.experts else 1
-    moved = w.w_up.nbytes // (w.experts or 1) * busy + w.x.nbytes + w.rows * 3 * w.intermediate * 2
+    """`linear` with quantised weights beside the same with bf16 ones."""
     linear = partial(fusemm.linear, w.x, activation="swiglu", group_ends=w.ends if w.experts else None)
-    runs = {OURS: partial(linear, w.w_up), "fusion": fusion, **yardsticks}
+    entrants = {OURS: Entrant(partial(linear, w.w_up), lambda result: [])}
     for name in FORMATS:
         weights = fusemm.quantize(w.w_up, name)
-        runs[name] = partial(linear, weights)
-        assert_close(name, runs[name](), linear(fusemm.dequantize(weights).bfloat16()))
-
-    def derive(ms: dict[str, float]) -> dict[str, dict[str, float]]:
-        bandwidth = block.nbytes / min(ms[name] for name in yardsticks)
-        share = {"fusion": moved / ms["fusion"] / bandwidth}
-        return {"TB/s": {"memory": bandwidth / 1e9}, "share of bandwidth": share} | _speeds(ms)
-
-    entrants = {name: Entrant(run, (lambda result: []) if name == OURS else None) for name, run in runs.items()}
-    return Contest(2 * w.unit_flops, entrants, derive=derive, **SHORT_BURSTS)
+        entrants[name] = Entrant(partial(linear, weights), None)
+        assert_close(name, linear(weights), linear(fusemm.dequantize(weights).bfloat16()))
+    return Contest(2 * w.unit_flops, entrants, derive=_speeds, **SHORT_BURSTS)
 
 
 def _activate(pre):

@@ -47,7 +47,7 @@ def grouped_glu(w: Workload, x, weights, **options):
     )
 
 
-def our_forward(w: Workload):
+def _our_forward(w: Workload):
     """The call, and how to put its pre-activation in halves."""
     if w.experts:
         run = grouped_glu(w, w.x[..., None], from_halves(w.w_up, "blocks32", -2).permute(1, 2, 0))
@@ -64,7 +64,7 @@ def our_forward(w: Workload):
 
 
 def forward(w: Workload) -> Contest:
-    ends, (ours, in_halves) = w.ends if w.experts else None, our_forward(w)
+    ends, (ours, in_halves) = w.ends if w.experts else None, _our_forward(w)
     paired, offsets = from_halves(w.w_up, "pairs", -2), w.offsets if w.experts else None
     return Contest(
         2 * w.unit_flops,
@@ -79,6 +79,7 @@ def forward(w: Workload) -> Contest:
             "torch.compile": Entrant(partial(compiled(_swiglu), w.x, w.w_up, ends)),
             "bare GEMM": Entrant(partial(_product, w.x, w.w_up, ends), None),
         },
+        moved_bytes=w.w_up.nbytes * w.busy_share + w.x.nbytes + 3 * w.activation_bytes,
     )
 
 
@@ -129,6 +130,7 @@ def dglu(w: Workload) -> Contest:
             "torch.compile": Entrant(partial(compiled(_dswiglu), w.dy, w.w_down, w.pre, w.prob, w.ends)),
             "wrapper, one store fewer": Entrant(wrapper, None),
         },
+        moved_bytes=w.w_down.nbytes + w.dy.nbytes + 5 * w.activation_bytes,
     )
 
 
@@ -140,6 +142,7 @@ def wgrad(w: Workload) -> Contest:
             **quack.entrants(lambda best: [quack.wgrad(best("wgrad"), w.pre, w.x, w.offsets)], tuple, w),
             "torch": Entrant(partial(grouped_mm, w.pre.T, w.x, offs=w.ends), lambda result: [result]),
         },
+        moved_bytes=w.pre.nbytes + w.x.nbytes + w.w_up.nbytes,
     )
 
 

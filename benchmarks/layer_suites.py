@@ -111,8 +111,9 @@ def moe(w: Workload) -> Contest:
     )
     for entrant in entrants.values():
         entrant.run()
+    held = {name: held_mib(layer, *inputs) for name, layer in layers.items()}
     return Contest(
-        9 * w.unit_flops, entrants, notes={"MiB held": {name: held_mib(f, *inputs) for name, f in layers.items()}}
+        9 * w.unit_flops, entrants, notes={"MiB held": held}, moved_bytes=3 * (w.w_up.nbytes + w.w_down.nbytes)
     )
 
 
@@ -142,7 +143,7 @@ def growth(w: Workload) -> Contest:
         peaks[name] = torch.cuda.max_memory_allocated() - before
 
     def derive(ms: dict[str, float]) -> dict[str, dict[str, float]]:
-        return {"tenfold over one": {"time": ms["tenfold"] / ms[OURS], "memory": peaks["tenfold"] / peaks[OURS]}}
+        return {"growth": {"time": ms["tenfold"] / ms[OURS], "memory": peaks["tenfold"] / peaks[OURS]}}
 
     entrants = {OURS: Entrant(runs[OURS], lambda result: []), "tenfold": Entrant(runs["tenfold"], None)}
     return Contest(9 * w.unit_flops, entrants, derive=derive)

@@ -22,7 +22,7 @@ def table(rows: list[dict]) -> str:
     notes = list(
         dict.fromkeys((kind, name) for row in rows for kind, figures in row["notes"].items() for name in figures)
     )
-    lines = [["workload", "ms", "TFLOP/s", *rivals, *(f"{kind}: {name}" for kind, name in notes)]]
+    lines = [["workload", "ms", "TFLOP/s", *rivals, *(": ".join(filter(None, note)) for note in notes)]]
     lines.append(["---"] * len(lines[0]))
     for row in rows:
         ms, found = row["ms"][OURS], ratios(row)

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import re
 import zlib
 from functools import partial
 from typing import NamedTuple
@@ -43,20 +44,16 @@ def blocks(labels: list[str], count: int, seed: int) -> list[Block]:
 
 
 def draw_sizes(label: str, chance: random.Random) -> Sizes:
-    scaled, small = label.endswith(("fp4", "fp8")), chance.random() < 0.5
+    small = chance.random() < 0.5
     menu = (0, 0, 1, 2, 7, 15, 16, 17, 33) if small else (0, 1, 31, 64, 65, 128, 191, 257, 400)
     counts = chance.choices(menu, k=chance.choice((1, 2, 5, 40) if small else (1, 3, 6)))
-    if ("grouped" in label and scaled) or "rope" in label:
+    if re.search("grouped.*fp8|hadamard|rope", label):  # These have blocks along the tokens.
         counts = chance.choices((0, 128, 256), k=chance.choice((1, 2, 4)))
     counts[chance.randrange(len(counts))] += 0 if any(counts) else 128
-    ends, ragged_n = tuple(np.cumsum(counts).tolist()), label in ("linear", "mlp", "moe") or "wgrad" in label
-    n = (
-        192 * chance.randint(1, 3)
-        if "rope" in label
-        else (2 if ragged_n else 64) * chance.randint(1, 300 if ragged_n else 10)
-    )
-    k = chance.choice((32,) if scaled else (1, 8, 64))
-    return Sizes(ends[-1], n, k * chance.randint(1, 800 // k), ends, ends)
+    ends = tuple(np.cumsum(counts).tolist())
+    n_step = 192 if "rope" in label else 2 if re.search("linear|mlp|moe|wgrad", label) else 64
+    k_step = 32 if label.endswith(("fp4", "fp8")) else chance.choice((1, 8, 64))
+    return Sizes(ends[-1], chance.randrange(n_step, 641, n_step), chance.randrange(k_step, 801, k_step), ends, ends)
 
 
 def restrided(array, style: int):

@@ -15,7 +15,7 @@ from .call import LATE, Call
 from .program import Program
 from .runners import DeviceRunner, HostRunner, Runner
 
-MAX_PROGRAMS = 1024  # Per operation. They hold sizes, not code, and one takes under a millisecond to rebuild.
+MAX_PROGRAMS = 1024  # Per operation. They hold sizes, not code, and one takes milliseconds to rebuild.
 _MARGIN = "CUDNNFE_CLUSTER_OVERLAP_MARGIN"
 
 # `os.environ.get` of a missing name costs 2 us, a tenth of a warm call.
