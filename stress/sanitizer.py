@@ -1,6 +1,7 @@
 """Runs each family of kernels under `compute-sanitizer`, in a child process that is this module."""
 
 import random
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -30,13 +31,12 @@ FAMILIES = [
 
 
 def _run_family(number: int) -> str | None:
-    """With no guard bytes, so that the sanitizer sees an array's true bounds."""
     (label, mainloop, swapped), chance = FAMILIES[number], random.Random(number)
     options = [x for name, x in trials.selectable() if name == mainloop and x.swapped == swapped]
     block = trials.Block(label, mainloop, options[number % len(options)], number)
     if "grouped" in label or label == "moe":
-        trials.survive_wrong_offsets(block, chance, SIZES, guard=0)
-    return trials.compare(block, chance, SIZES, guard=0)
+        trials.survive_wrong_offsets(block, chance, SIZES, sanitized=True)
+    return trials.compare(block, chance, SIZES, sanitized=True)
 
 
 def _under(tool: str, number: int) -> tuple[str, str | None]:
@@ -53,7 +53,7 @@ def _under(tool: str, number: int) -> tuple[str, str | None]:
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=1200, check=False)
     clean = done.returncode == 0 and "SUMMARY: 0 " in done.stdout
-    return str(FAMILIES[number]), None if clean else (done.stdout[:3000] + done.stderr[-1000:])
+    return str(FAMILIES[number]), None if clean else re.sub(r"_Int64\w+", "", done.stdout)[:3000] + done.stderr[-1000:]
 
 
 def _check(tool: str, args):

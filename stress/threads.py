@@ -16,8 +16,9 @@ def eight_streams(args):
         return (torch.randn(shape, device="cuda") * scale).bfloat16().requires_grad_()
 
     def step(x, weights, ids):
-        y = fusemm.moe(x, w_up, w_down, ids, weights)
-        return y.detach(), *torch.autograd.grad(y, (x, w_up, w_down, weights), x.detach())
+        up, down = (w.detach().requires_grad_() for w in (w_up, w_down))  # A leaf belongs to one stream.
+        y = fusemm.moe(x, up, down, ids, weights)
+        return y.detach(), *torch.autograd.grad(y, (x, up, down, weights), x.detach())
 
     def repeat(inputs):
         with torch.cuda.stream(torch.cuda.Stream()):

@@ -71,11 +71,15 @@ def restrided(array, style: int):
     return spread
 
 
-def run_on_gpu(block: Block, chance: random.Random, example, guard: int = 4096) -> dict[str, np.ndarray]:
-    """Idle clusters leave the others many tiles each, even at small sizes."""
+def run_on_gpu(block: Block, chance: random.Random, example, sanitized: bool) -> dict[str, np.ndarray]:
+    """Idle clusters leave the others many tiles each, even at small sizes.
+
+    A sanitizer gets one cluster that claims its tiles, so that every ring wraps, and arrays of their true size.
+    """
     os.environ[verdicts.SETTING] = block.mainloop
-    os.environ["CUDNNFE_CLUSTER_OVERLAP_MARGIN"] = str(chance.choice((0, 60, 64, 129, 1000)))
-    adapter, order = register(GpuCopyAdapter(0, guard)), Order(chance.choice((2, 4, 16)), chance.random() < 0.5)
+    os.environ["CUDNNFE_CLUSTER_OVERLAP_MARGIN"] = str(1000 if sanitized else chance.choice((0, 60, 64, 129, 1000)))
+    adapter = register(GpuCopyAdapter(0, guard=0 if sanitized else 4096))
+    order = Order(chance.choice((2, 4, 16)), sanitized or chance.random() < 0.5)
     with device.current(0), tuned.forcing(Choice(block.config, order)):
         return adapter.run(example)
 
@@ -84,7 +88,7 @@ def with_places(label: str, sizes: Sizes, change, place):
     return EXAMPLES[label](lambda array: place(change(array)), sizes)
 
 
-def compare(block: Block, chance: random.Random, sizes: Sizes, guard: int = 4096) -> str | None:
+def compare(block: Block, chance: random.Random, sizes: Sizes, sanitized: bool = False) -> str | None:
     """Strides that a fusion refuses on the host are replaced by plain ones."""
     example = partial(with_places, block.label, sizes, partial(restrided, style=block.seed))
     try:
@@ -92,12 +96,12 @@ def compare(block: Block, chance: random.Random, sizes: Sizes, guard: int = 4096
     except ValueError:
         example = partial(with_places, block.label, sizes, lambda array: array)
         wanted = example(on_host)
-    found = run_on_gpu(block, chance, example, guard)
+    found = run_on_gpu(block, chance, example, sanitized)
     faults = {key: disagreement(found[key], x) for key, x in wanted.items() if x is not None}
     return "; ".join(f"{key}: {fault}" for key, fault in faults.items() if fault) or None
 
 
-def survive_wrong_offsets(block: Block, chance: random.Random, sizes: Sizes, guard: int = 4096) -> None:
+def survive_wrong_offsets(block: Block, chance: random.Random, sizes: Sizes, sanitized: bool = False) -> None:
     """Such results are unspecified, but every kernel must end and keep within its arrays."""
     menu = (-(2**31), -129, -1, 0, 5, 128, 300, sizes.rows, sizes.rows + 1, 10**6, 2**31 - 1)
 
@@ -105,7 +109,7 @@ def survive_wrong_offsets(block: Block, chance: random.Random, sizes: Sizes, gua
         is_index = isinstance(array, np.ndarray) and array.dtype.kind == "i"
         return np.array(chance.choices(menu, k=array.size), array.dtype).reshape(array.shape) if is_index else array
 
-    run_on_gpu(block, chance, partial(with_places, block.label, sizes, spoil), guard)
+    run_on_gpu(block, chance, partial(with_places, block.label, sizes, spoil), sanitized)
 
 
 def _run_block(block: Block, offsets: bool) -> list[tuple[str, str | None]]:

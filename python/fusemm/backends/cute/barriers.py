@@ -10,11 +10,12 @@ from .dsl import Scalar, Var, loop, ptx, quotient, repeat_while, select, when
 from .plan import CONTROL_BYTES, MAX_STAGES
 from .scheduler import Tile
 
-_RECORDS = 16
-_RECORD_BYTES = 32
-# Every tile takes a stage, so the producer leads the slower consumer by at most the stages and three tiles.
-# The other rings are longer than that, and so need no "empty" barriers.
-assert MAX_STAGES + 3 < _RECORDS and _RECORDS * (_RECORD_BYTES + 8 + 12) + MAX_STAGES * 16 <= CONTROL_BYTES
+_RECORDS, _RECORD_BYTES = 8, 32
+_TICKETS = 16
+_PRODUCER_BARRIER = 3
+# Every tile takes a stage, so one block's producer leads the other's by at most the stages and a tile.
+# The ring of tickets is longer than that, and so needs no "empty" barriers.
+assert MAX_STAGES + 1 < _TICKETS and _RECORDS * (_RECORD_BYTES + 16) + _TICKETS * 12 + MAX_STAGES * 16 <= CONTROL_BYTES
 
 
 def initialize(barrier: Scalar, arrivals: int) -> None:
@@ -26,6 +27,10 @@ def wait(barrier: Scalar, parity: Scalar, pause: str = "") -> None:
     ptx(f"{{ .reg .pred p; W: {test} {pause} @!p bra W; }}", barrier, parity)
 
 
+def arrive(barrier: Scalar, live: Scalar = True) -> None:
+    ptx("{ .reg .pred p; setp.ne.s32 p, $1, 0; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier, live)
+
+
 def expect(barrier: Scalar, byte_count: int) -> None:
     """A whole warp calls this, for one arrival."""
     arrive = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {byte_count};"
@@ -33,52 +38,57 @@ def expect(barrier: Scalar, byte_count: int) -> None:
 
 
 class Records:
-    """Hands tiles from the warp that schedules to the consumers. A negative group ends the work."""
+    """Hands tiles from the warp that schedules to the consumers. A negative group ends the work.
 
-    bytes = _RECORDS * (_RECORD_BYTES + 8)
+    An arrival orders only its own thread's accesses, so one lane of each warp both reads a record and frees it.
+    """
 
-    def __init__(self, address: Scalar, publishing_thread: int = 0) -> None:
-        self._address, self._publisher = address, publishing_thread
-        self.count = Var(0)
+    bytes = _RECORDS * (_RECORD_BYTES + 16)
+
+    def __init__(self, address: Scalar, readers: int, publishing_warp: int = 0) -> None:
+        self._address, self._readers, self._publisher = address, readers, publishing_warp
+        self._ring = Stages(address + _RECORDS * _RECORD_BYTES, _RECORDS, 1)
 
     def initialize(self) -> None:
-        with when(isa.lane_index() < _RECORDS):
-            initialize(self._barrier(isa.lane_index()), 1)
+        self._ring.initialize(producers=1, consumers=self._readers)
 
-    def _barrier(self, slot: Scalar) -> Scalar:
-        return self._address + _RECORDS * _RECORD_BYTES + slot * 8
+    @property
+    def turn(self) -> Scalar:
+        """0 and 1 for alternate tiles."""
+        return self._ring.index.get() & 1
 
-    def _slot(self) -> tuple[Scalar, Scalar]:
-        slot = self.count.get() & (_RECORDS - 1)
-        return self._address + slot * _RECORD_BYTES, self._barrier(slot)
+    @property
+    def _record(self) -> Scalar:
+        return self._address + self._ring.index.get() * _RECORD_BYTES
 
     def publish(self, tile: Tile | None) -> None:
-        record, barrier = self._slot()
         fields = [-1] * 8 if tile is None else [*tile, 0]
-        with when(isa.thread_index() == self._publisher):
-            isa.store_shared(record, fields[:4])
-            isa.store_shared(record + 16, fields[4:])
-            ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier)
-        self._advance()
+        with when(isa.warp_index() == self._publisher):  # One thread alone would make all that follows divergent.
+            self._ring.await_empty()
+        with when(isa.thread_index() == self._publisher * isa.WARP):
+            isa.store_shared(self._record, fields[:4])
+            isa.store_shared(self._record + 16, fields[4:])
+            arrive(self._ring.full)
+        self._ring.advance()
 
     def each(self) -> Iterator[Tile]:
         """A consumer's run-time loop over the tiles."""
-        for _ in repeat_while(self._has_next):
-            yield self._read()
-            self._advance()
+        fields = [Var(0) for _ in Tile._fields]
 
-    def _has_next(self) -> Scalar:
-        record, barrier = self._slot()
-        wait(barrier, quotient(self.count.get(), _RECORDS) & 1, "@!p nanosleep.u32 32;")  # Spinning costs power.
-        return isa.shuffle(isa.load_shared(record)[0], 0) >= 0
+        def receive() -> Scalar:
+            self._ring.await_full(pause="@!p nanosleep.u32 32;")  # This wait can be long, and spinning costs power.
+            with when(isa.lane_index() == 0):
+                words = isa.load_shared(self._record, count=4) + isa.load_shared(self._record + 16, count=4)
+                for field, word in zip(fields, words, strict=False):
+                    field.set(word)
+                arrive(self._ring.empty)
+            return isa.settled(fields[0].get()) >= 0
 
-    def _read(self) -> Tile:
-        record, _ = self._slot()
-        fields = isa.load_shared(record, count=4) + isa.load_shared(record + 16, count=4)
-        return Tile(*(isa.shuffle(field, 0) for field in fields[:7]))
-
-    def _advance(self) -> None:
-        self.count.set(self.count.get() + 1)
+        for _ in repeat_while(receive):
+            yield Tile(*(isa.settled(field.get()) for field in fields))
+            for field in fields:  # Or the other lanes would keep them in registers for ever.
+                field.set(0)
+            self._ring.advance()
 
 
 class Tickets:
@@ -87,16 +97,16 @@ class Tickets:
     Claiming evens out unequal tiles, and keeps neighbouring ones close in time, so that they share operands in L2.
     """
 
-    bytes = _RECORDS * 12
+    bytes = _TICKETS * 12
 
-    def __init__(self, address: Scalar, cluster: int, args: Mapping[str, Scalar]) -> None:
-        self._address, self._cluster = address, cluster
+    def __init__(self, address: Scalar, cluster: int, threads: int, args: Mapping[str, Scalar]) -> None:
+        self._address, self._cluster, self._threads = address, cluster, threads
         self._counter, self._dynamic = args["counter"], args["dynamic"] != 0
         self._leads = (isa.thread_index() == 0) & ((cute.arch.block_idx()[0] & (cluster - 1)) == 0)
         self._count, self._claimed = Var(0), Var(0)
 
     def initialize(self) -> None:
-        with when(isa.lane_index() < _RECORDS):
+        with when(isa.lane_index() < _TICKETS):
             initialize(self._address + isa.lane_index() * 8, 1)
 
     def claim(self) -> None:
@@ -104,19 +114,20 @@ class Tickets:
             self._claimed.set(compat.atomic_increment(self._counter))
 
     def after(self, work: Scalar) -> Scalar:
-        earlier, slot = Var(work), self._count.get() & (_RECORDS - 1)
+        earlier, slot = Var(work), self._count.get() & (_TICKETS - 1)
         with when(self._dynamic):
-            barrier, word = self._address + slot * 8, self._address + _RECORDS * 8 + slot * 4
+            barrier, word = self._address + slot * 8, self._address + _TICKETS * 8 + slot * 4
             self._share(barrier, word)
-            wait(barrier, quotient(self._count.get(), _RECORDS) & 1)
+            wait(barrier, quotient(self._count.get(), _TICKETS) & 1)
             earlier.set(isa.shuffle(isa.load_shared(word)[0], 0))
+            isa.sync_threads(_PRODUCER_BARRIER, self._threads)  # All have read it before the leader writes again.
             self._count.set(self._count.get() + 1)
         return earlier.get() + quotient(cute.arch.grid_dim()[0], self._cluster)
 
     def _share(self, barrier: Scalar, word: Scalar) -> None:
         with when(self._leads):
             isa.store_shared(word, [self._claimed.get()])
-            ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier)
+            arrive(barrier)
             for rank in range(1, self._cluster):
                 places = f"mapa.shared::cluster.u32 w, $0, {rank}; mapa.shared::cluster.u32 b, $1, {rank};"
                 send = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [w], $2, [b];"
@@ -126,16 +137,20 @@ class Tickets:
 
 
 class Stages:
-    """One role's position in the ring of operand stages, each of which has a "full" and an "empty" barrier."""
+    """One role's position in a ring of stages, each of which has a "full" and an "empty" barrier.
 
-    def __init__(self, address: Scalar, count: int, cluster: int) -> None:
-        self._address, self.count, self._cluster = address, count, cluster
+    One lane frees a stage for its warp, unless `every_lane` reads what the producer's threads wrote there.
+    """
+
+    def __init__(self, address: Scalar, count: int, cluster: int, every_lane: bool = False) -> None:
+        self._address, self.count, self._cluster, self._every_lane = address, count, cluster, every_lane
         self.index, self._parity = Var(0), Var(0)
 
     def initialize(self, producers: int, consumers: int) -> None:
+        arrivals = consumers * (self._cluster + (isa.WARP - 1) * self._every_lane)
         with when(isa.lane_index() < self.count):
             initialize(self._address + isa.lane_index() * 16, producers)
-            initialize(self._address + isa.lane_index() * 16 + 8, consumers * self._cluster)
+            initialize(self._address + isa.lane_index() * 16 + 8, arrivals)
 
     @property
     def full(self) -> Scalar:
@@ -154,8 +169,8 @@ class Stages:
     def await_empty(self) -> None:
         wait(self.empty, self._parity.get() ^ 1)
 
-    def await_full(self) -> None:
-        wait(self.full, self._parity.get())
+    def await_full(self, pause: str = "") -> None:
+        wait(self.full, self._parity.get(), pause)
 
     def expect(self, byte_count: int) -> None:
         expect(self.full, byte_count)
@@ -165,13 +180,14 @@ class Stages:
 
     def release(self, index: Scalar, wanted: Scalar = True) -> None:
         """Tells each producer of the cluster, since either may write this stage next."""
-        lane = isa.lane_index()
-        if self._cluster == 1:
-            arrive = "@p mbarrier.arrive.shared::cta.b64 _, [$0];"
-        else:
-            arrive = "mapa.shared::cluster.u32 r, $0, $1; @p mbarrier.arrive.shared::cluster.b64 _, [r];"
-        text = f"{{ .reg .pred p; .reg .b32 r; setp.ne.s32 p, $2, 0; {arrive} }}"
-        ptx(text, self._address + index * 16 + 8, lane & 1, (lane < self._cluster) & wanted)
+        lane, barrier = isa.lane_index(), self._address + index * 16 + 8
+        target, sends = lane & 1, lane < self._cluster
+        if self._every_lane or self._cluster == 1:
+            arrive(barrier, ((lane == 0) | self._every_lane) & wanted)
+            target, sends = (cute.arch.block_idx()[0] & 1) ^ 1, lane == 0
+        if self._cluster > 1:
+            send = "mapa.shared::cluster.u32 r, $0, $1; @p mbarrier.arrive.shared::cluster.b64 _, [r];"
+            ptx(f"{{ .reg .pred p; .reg .b32 r; setp.ne.s32 p, $2, 0; {send} }}", barrier, target, sends & wanted)
 
     def advance(self) -> None:
         index = self.index.get() + 1

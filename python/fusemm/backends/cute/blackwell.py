@@ -93,7 +93,7 @@ class BlackwellGemm:
 
     def run(self, args: Mapping[str, Any]) -> None:
         warp, control = isa.warp_index(), shared_base() + self.plan.control_offset
-        records, control = Records(control, _LOAD_WARP * isa.WARP), control + Records.bytes
+        records, control = Records(control, CONSUMER_WARPS + 1, _LOAD_WARP), control + Records.bytes
         stages, results = Stages(control, self.plan.stages, self.blocks), Stages(control + 256, self.accumulators, 1)
         with when(warp == _MMA_WARP):
             records.initialize()

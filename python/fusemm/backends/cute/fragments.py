@@ -137,13 +137,13 @@ class Arithmetic:
         def place(warp: Scalar) -> Scalar:
             return self._exchange + warp * 128 + (isa.lane_index() & 3) * 32
 
-        barrier, words = 1 + (self._warp >> 1), []
+        words = []
         for half in range(2):
             isa.store_shared(place(self._warp) + 16 * half, [as_bits(value) for value in line[0, 4 * half :][:4]])
-        isa.sync_threads(barrier, 2 * isa.WARP)
+        isa.sync_warpgroup(self._warp)
         for half in range(2):
             words += isa.load_shared(place(self._warp ^ 1) + 16 * half, count=4)
-        isa.sync_threads(barrier, 2 * isa.WARP)
+        isa.sync_warpgroup(self._warp)
         return build((1, 8), lambda row, column: as_float(words[column]))
 
     def unzip(self, first: Fragment, last: Fragment, side: int) -> Fragment:

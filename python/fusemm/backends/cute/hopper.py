@@ -4,7 +4,7 @@ Warpgroup 0 produces. Its first warp runs the scheduler, publishes each tile as 
 the other three join in only for `cp.async`. Warpgroups 1 and 2 consume: MMAs, then the epilogue, warp by warp.
 
   stage full   one arrival with the TMA bytes, plus one from each copying thread
-  stage empty  one arrival from each warp that read it, in every block of the cluster
+  stage empty  one arrival from each warp that read it, in every block of the cluster; with scales, from each thread
   turn         ping-pong only: a warpgroup starts its MMAs once the other has reached its last stage
 """
 
@@ -36,7 +36,7 @@ from .plan import ATOM, CONSUMER_WARPS, LINE_BYTES, STRIP, Config, GemmPlan
 from .scheduler import Assignment, Scheduler, Tile
 from .tensor_io import patch_maps
 
-_TURN_BARRIER = 8  # And the next. Lower numbers are the epilogue's, and higher ones `swapped`'s.
+_TURN_BARRIER = 8  # And the next. Lower numbers are the epilogue's and the producer's.
 _CONSUMER_THREADS = CONSUMER_WARPS * isa.WARP
 _CLAIM_AHEAD = 4  # Stages before a tile's last, which is enough to hide the atomic that claims the next tile.
 
@@ -80,8 +80,9 @@ class HopperGemm:
 
     def run(self, args: Mapping[str, Any]) -> None:
         plan, warp, control = self.plan, isa.warp_index(), isa.settled(shared_base() + self.plan.control_offset)
-        records, tickets = Records(control), Tickets(control + Records.bytes, self.config.cluster, args)
-        stages = Stages(control + Records.bytes + Tickets.bytes, plan.stages, self.config.cluster)
+        producers, cluster = GATHER_THREADS if plan.copies else isa.WARP, self.config.cluster
+        records, tickets = Records(control, CONSUMER_WARPS), Tickets(control + Records.bytes, cluster, producers, args)
+        stages = Stages(control + Records.bytes + Tickets.bytes, plan.stages, cluster, every_lane=bool(plan.b.scales))
         with when(warp == 0):
             records.initialize()
             tickets.initialize()
@@ -97,7 +98,7 @@ class HopperGemm:
         for producing in branches(warp < 4):
             if producing:
                 isa.set_registers(producer_registers)
-                with when(warp < (4 if plan.copies else 1)):
+                with when(warp < producers // isa.WARP):
                     self._produce(args, records, tickets, stages, warp)
             else:
                 isa.set_registers(consumer_registers)
@@ -156,7 +157,7 @@ class HopperGemm:
             with when(warpgroup == 1):
                 isa.arrive_threads(_TURN_BARRIER, _CONSUMER_THREADS)
         for tile in records.each():
-            for mine in branches((records.count.get() & 1) == warpgroup) if self.config.pingpong else [True]:
+            for mine in branches(records.turn == warpgroup) if self.config.pingpong else [True]:
                 if mine:
                     self._work(tile, stages, driver, warp)
                 else:

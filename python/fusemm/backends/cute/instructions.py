@@ -74,6 +74,11 @@ def sync_threads(barrier: Scalar, threads: int, live: Scalar = True) -> None:
     ptx(_guarded(f"bar.sync $0, {threads};", 1), barrier, live)
 
 
+def sync_warpgroup(warp: Scalar) -> None:
+    """The four consumer warps that include this one, on barrier 1 or 2."""
+    sync_threads(1 + (warp >> 2), 4 * WARP)
+
+
 def sync_cluster(blocks: int) -> None:
     ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" if blocks > 1 else "bar.sync 0;")
 

@@ -20,14 +20,12 @@ from .fragments import Fragment, from_accumulator
 from .hopper import HopperGemm, Side
 from .kernel import Footprint
 from .loaders import Loader
-from .plan import ATOM, LINE_BYTES, STRIP
+from .plan import ATOM, CONSUMER_WARPS, LINE_BYTES, STRIP
 from .scheduler import Assignment, Tile
 from .swapped_plan import SwappedPlan
 from .weights import WeightReader, begin_scales, fill_table
 
-_TURNING_BARRIER = 10  # And the next.
-_TABLE_BARRIER = 12
-_WARPGROUP = 4 * isa.WARP
+_TABLE_BARRIER = 4
 
 
 @dataclass(frozen=True)
@@ -54,16 +52,18 @@ class SwappedGemm(HopperGemm):
     def _consume(self, args: Mapping[str, Any], records: Records, stages: Stages, warp: Scalar) -> None:
         if self.plan.table_bytes:
             fill_table(shared_base() + self.plan.table_offset, warp * isa.WARP + isa.lane_index())
-            isa.sync_threads(_TABLE_BARRIER, 2 * _WARPGROUP)
+            isa.sync_threads(_TABLE_BARRIER, CONSUMER_WARPS * isa.WARP)
         super()._consume(args, records, stages, warp)
 
     def _work(self, tile: Tile, stages: Stages, driver: EpilogueDriver, warp: Scalar) -> None:
         plan, config, strip = self.plan, self.config, warp & 3
         column = (warp >> 2) * driver.tile_columns
         atom_rows: list[Scalar] = list(range(0, config.tile_m, ATOM))
-        if config.tile_m < ATOM:  # The warps that have no strip are given rows past the end.
-            atom_rows = [select(strip * STRIP < config.tile_m, 0, tile.row_end - tile.row)]
-        finish = driver.begin(tile._replace(column=tile.column + column), atom_rows, strip * STRIP)
+        strip_row = strip * STRIP
+        if config.tile_m < ATOM:  # Warps without a strip get rows past the end, and skip them unless others wait.
+            beyond = select(strip_row < config.tile_m, 0, tile.row_end - tile.row)
+            atom_rows, strip_row = ([0], strip_row + beyond) if plan.epilogue.exchanges else ([beyond], strip_row)
+        finish = driver.begin(tile._replace(column=tile.column + column), atom_rows, strip_row)
         # An MMA's 64 rows are two runs of the accumulator: adjacent ones, or the two sides of a pair.
         paired = plan.pairing != "single"
         run, side = ((column >> 5), strip >> 1) if paired else ((column >> 5) + (strip >> 1), 0)
@@ -117,21 +117,21 @@ class SwappedGemm(HopperGemm):
         move as 16 bytes. Their place, 8 w + (w ^ t), is free of bank conflicts both ways.
         """
         lane, strip, strips = isa.lane_index(), warp & 3, min(self.config.tile_m, ATOM) // STRIP
-        memory, barrier = driver.borrow_slots(warp & 4), _TURNING_BARRIER + (warp >> 2)
+        memory = driver.borrow_slots(warp & 4)
         eighth, pairs = lane >> 2, [(lane & 3) * 2 + odd for odd in range(2)]
         targets = [memory + strip * 1024 + (eighth * 8 + (eighth ^ token)) * 16 for token in pairs]
         sources = [memory + (strip & (strips - 1)) * 4096 + (weight * 8 + (weight ^ eighth)) * 16 for weight in pairs]
         turned: list[list[Scalar]] = [[] for _ in accumulators]
         for accumulator, results in zip(accumulators, turned, strict=True):
             for first in range(0, len(accumulator), 32):
-                isa.sync_threads(barrier, _WARPGROUP)
+                isa.sync_warpgroup(warp)
                 for block in range(strips):
                     for odd, target in enumerate(targets):
                         cells = (accumulator[first + 8 * block + place + odd] for place in (0, 4, 2, 6))
                         isa.store_shared(target + block * 4096, [as_bits(cell.get()) for cell in cells])
-                isa.sync_threads(barrier, _WARPGROUP)
+                isa.sync_warpgroup(warp)
                 for block in range(4):
                     even, odd_words = (isa.load_shared(source + block * 1024, count=4) for source in sources)
                     results += [as_float(word) for pair in zip(even, odd_words, strict=True) for word in pair]
-        isa.sync_threads(barrier, _WARPGROUP)
+        isa.sync_warpgroup(warp)
         return turned
