@@ -285,6 +285,8 @@ def test_launches_and_outputs_follow_the_stream(spelling):
     with torch.cuda.stream(None if given else stream):
         found = fusemm.grouped_gemm_glu_wrapper_sm100(**values, current_stream=given)
     assert not stream.query()
+    if not given:  # On the current stream this is the caller's duty, as with any of torch's operators.
+        values["b_ptrs"].record_stream(stream)
     del values["b_ptrs"]  # Its memory must not be handed out while the launch is still to read it.
     [torch.zeros(5, dtype=torch.int64, device="cuda") for _ in range(64)]
     address = found["d_tensor"].data_ptr()
