@@ -99,8 +99,8 @@ RESTRICTED = {
         "pushpull/backends",
         "__main__",
     ),
-    "fusemm.backends.cute.hopper": ("backends/cute/mainloops",),
-    "fusemm.backends.cute.wgmma": ("backends/cute/hopper", "backends/cute/tcgen05"),
+    "fusemm.backends.cute.hopper": ("backends/cute/mainloops", "backends/cute/swapped"),
+    "fusemm.backends.cute.wgmma": ("backends/cute/hopper", "backends/cute/swapped", "backends/cute/tcgen05"),
     "cutlass._mlir.dialects.nvvm": ("backends/cute/compat",),
     "quack": (),
 }

@@ -9,7 +9,6 @@ from ...formats.layouts import COLUMNS, ROWS, STRIDED, GroupTransposed, ceil_div
 from ...formula.record import Sink
 from . import config
 from .config import Choice
-from .hopper import HopperGemm
 from .kernel import Baseline, Kernel, SelfLaunching
 from .mainloops import Gemm, Product
 from .operands import Supply, scaled_along_depth
@@ -184,7 +183,7 @@ class Lowering:
         order = given or config.order(plan, step, self.target.sm_count)
         self.choices.append(Choice(plan.config, order))
         sizes["band"] = order.band
-        if isinstance(kernel, HopperGemm):
+        if product.can_claim_tiles:
             # The order is chosen at run time, so a fixed one still passes some address, which is never used.
             sizes["dynamic"], buffers["counter"] = int(order.dynamic), buffers["a.address"]
             if order.dynamic:

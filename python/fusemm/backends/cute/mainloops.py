@@ -14,7 +14,7 @@ from .plan import Config, EpiloguePlan, GemmPlan
 from .portable import PortableGemm
 from .swapped import SwappedGemm
 from .swapped_plan import SwappedPlan
-from .targets import BLACKWELL, PORTABLE, Target
+from .targets import BLACKWELL, HOPPER, PORTABLE, Target
 
 Gemm = HopperGemm | PortableGemm | BlackwellGemm
 PlanWith = Callable[[Config], GemmPlan]
@@ -59,6 +59,10 @@ class Product:
         if self._mainloop == BLACKWELL and _blackwell_takes_scales(step, a, b):
             self._supplies = [Supply.packed(a), Supply.packed(b)]
         self._swapped_supplies = [self._supplies[0], Supply.packed(b) if scaled_along_depth(b) else self._supplies[1]]
+
+    @property
+    def can_claim_tiles(self) -> bool:
+        return self._mainloop == HOPPER
 
     def supplies(self, option: Config) -> list[Supply]:
         return self._swapped_supplies if option.swapped else self._supplies
