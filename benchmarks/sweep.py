@@ -17,6 +17,7 @@ from scipy.optimize import least_squares
 
 from fusemm.backends.cute import config
 from fusemm.backends.cute.config import Choice, Costs
+from fusemm.backends.cute.mainloops import Product
 from fusemm.backends.cute.plan import Config
 from fusemm.backends.cute.targets import Target
 from fusemm.engine.call import scale_view
@@ -70,16 +71,11 @@ def products(w: Workload) -> dict[str, Tiles]:
     return found
 
 
-def _plan(step: Tiles, option: Config):
-    return next(x.kernel.plan for x in tuning.lower(step, TARGET, Choice(option)).launches if hasattr(x.kernel, "plan"))
-
-
 def contenders(step: Tiles) -> list[Choice]:
     """Those that the model does not think hopeless."""
-    prices = {
-        x: config.cycles(_plan(step, x.config), step, TARGET.sm_count) for x in tuning.legal_choices(step, TARGET)
-    }
-    return [choice for choice, price in prices.items() if price < 1.5 * min(prices.values())]
+    product = Product(step, TARGET)
+    plans = product.hopper_plans()
+    return [Choice(plan.config) for plan in plans if product.cycles(plan) < 1.5 * product.cycles(plans[0])]
 
 
 def measure(path: Path, families: list[str]) -> None:
@@ -135,7 +131,7 @@ def main() -> None:
     if args.action == "measure":
         return measure(args.path, args.families)
     rows = [(products(Workload(**w))[name], times) for w, name, times in json.loads(args.path.read_text())]
-    report([(step, {_plan(step, Config(*option)): ms for option, ms in times}) for step, times in rows])
+    report([(step, {Product(step, TARGET).plan(Config(*x)): ms for x, ms in times}) for step, times in rows])
 
 
 if __name__ == "__main__":

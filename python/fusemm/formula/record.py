@@ -72,6 +72,9 @@ class Formula:
         names = [name for name, _ in self.details("load")] + [sink.tensor for sink in self.sinks]
         return list(dict.fromkeys(names))
 
+    def sums(self) -> dict[str, Sink]:
+        return {sink.tensor: sink for sink in self.sinks if sink.kind in ("row_sum", "column_sum")}
+
     def evaluate(self, operations: Any) -> Sequence[tuple[Sink, Any]]:
         """Runs each instruction as the method of `operations` that has its name."""
         values: list[Any] = []

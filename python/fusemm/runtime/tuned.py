@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..backends.cute.config import CONFIGS, Choice, Order
 from ..backends.cute.plan import MAX_STAGES, Config
+from ..backends.cute.targets import ARCHITECTURES, HOPPER
 from ..engine import operation
 from ..engine.program import Tiles
 from . import cache
@@ -19,10 +20,9 @@ _forced: list[Choice] = []
 
 
 def key(gpu: Facts, step: Tiles) -> str:
-    """The number of tokens changes from call to call, so all within a factor of 1.4 share an entry."""
+    """Token counts change from call to call. They are the rows, or a weight gradient's depth, so both are rounded."""
     kind, rows, columns, groups, depth, *_ = step.problem
-    tokens, width = (depth, rows) if kind == "ragged_depth" else (rows, depth)
-    problem = (kind, round(2 * math.log2(max(tokens, 1))), width, columns, groups)
+    problem = (kind, columns, groups, [round(2 * math.log2(max(size, 1))) for size in (rows, depth)])
     operands = [(x.values, x.scales, x.gather is None) for x in (step.a, step.b) if x]
     kinds = [(x.dtype, x.strides[1] == 1, scales and scales.dtype, direct) for x, scales, direct in operands]
     facts = (gpu, problem, kinds, step.pairing, step.formula, [view.dtype for view in step.views.values()])
@@ -40,6 +40,8 @@ def record(gpu: Facts, step: Tiles, choice: Choice) -> None:
 def lookup(gpu: Facts, step: Tiles) -> Choice | None:
     if _forced:
         return _forced[-1]
+    if HOPPER not in ARCHITECTURES[gpu.arch].mainloops:
+        return None
     try:
         fields, (band, dynamic) = json.loads(_path(gpu, step).read_bytes())
         config = Config(*fields)

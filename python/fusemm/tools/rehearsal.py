@@ -47,11 +47,8 @@ class Rehearsal(ExitStack):
 
     def __init__(self, step: Tiles) -> None:
         super().__init__()
-        self.step, self._addresses, self._scratch = (
-            step,
-            dict[str, int](),
-            cache(lambda name, size: self._allocate(size)),
-        )
+        self.step, self._addresses = step, dict[str, int]()
+        self._scratch = cache(lambda name, size: self._allocate(size))
 
     def _allocate(self, size: int, pattern: np.ndarray | None = None) -> int:
         address = int(checked(driver.cuMemAlloc(size)))

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeGuard
 
-from ..backends.cute import config
 from ..backends.cute.config import Choice, Order
 from ..backends.cute.lowering import Lowering, always
+from ..backends.cute.mainloops import Product
 from ..backends.cute.targets import HOPPER, Target
 from ..engine import operation
 from ..engine.program import Tiles
@@ -30,8 +30,8 @@ def lower(step: Tiles, target: Target, choice: Choice | None = None) -> Lowering
 
 def legal_choices(step: Tiles, target: Target) -> list[Choice]:
     """Each config that can run the step, in its usual order. The default comes first."""
-    wanted = [None, *map(Choice, config.CONFIGS)]
-    return [*dict.fromkeys(lower(step, target, choice).choices[0] for choice in wanted)]
+    product = Product(step, target)
+    return [Choice(plan.config, product.order(plan)) for plan in product.hopper_plans()]
 
 
 def search(choices: Sequence[Choice], measure: Measure) -> Choice:
@@ -68,7 +68,8 @@ def _is_tunable(step: object) -> TypeGuard[Tiles]:
 def tuning() -> Iterator[None]:
     """Notes the products of the calls made inside. On leaving, times each on the current GPU and keeps the fastest.
 
-    Later calls of about the same sizes use what was found, in any process. Results do not change.
+    Later calls of about the same sizes use what was found, in any process. Results keep their bits, except for sums
+    along rows, such as `dprob`, whose rounding follows the tile's width.
     """
     index = device.index()
     gpu = device.facts(index)

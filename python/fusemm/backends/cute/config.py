@@ -4,7 +4,6 @@ Each legal config is priced by a small model, whose constants `python -m benchma
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...engine.program import Problem, Tiles
@@ -85,14 +84,18 @@ def _step_cycles(plan: GemmPlan, rows: float, live_rows: float, costs: Costs) ->
     return max(multiplying + costs.line * lines, costs.load * lines, fetching)
 
 
+def row_tiles(problem: Problem, rows: float, height: int) -> float:
+    """In a group of about `rows`. A ragged group's last tile is half empty on average."""
+    return max(rows / height + 0.5, 1) if problem.kind == "ragged_rows" else ceil_div(problem.rows, height)
+
+
 def cycles(plan: GemmPlan, step: Tiles, sm_count: int, costs: Costs = COSTS) -> float:
     config, problem, ragged = plan.config, step.problem, plan.kind == "ragged_rows"
     depth = problem.depth / problem.groups if plan.kind == "ragged_depth" else problem.depth
     groups = -problem.groups * math.expm1(-problem.rows / problem.groups) if ragged else problem.groups  # Not empty.
     rows, across = problem.rows / (groups if ragged else 1), ceil_div(problem.columns, plan.tile_columns)
-    # A ragged group's last tile is half empty on average, and its empty atoms are skipped.
-    atom = min(ATOM, config.tile_m)
-    down, atoms = (max(rows / n + 0.5, 1) if ragged else ceil_div(problem.rows, n) for n in (config.tile_m, atom))
+    atom = min(ATOM, config.tile_m)  # Empty ones are skipped.
+    down, atoms = (row_tiles(problem, rows, height) for height in (config.tile_m, atom))
     live_rows = max(atom * atoms / down, 0 if config.pingpong or config.swapped else config.tile_m / 2)
     tiles = groups * down * across
     if tiles <= sm_count and not ragged:  # The tallest tile then sets the time.
@@ -107,26 +110,25 @@ def cycles(plan: GemmPlan, step: Tiles, sm_count: int, costs: Costs = COSTS) -> 
     working, reading = waves * tile + epilogue * config.pingpong, groups * streaming + weight_bytes * costs.last_tile
     expands_first = bool(step.b and step.b.scales and not plan.b.scales)
     expanding = expands_first * (costs.launch + problem.groups * streaming * costs.copied_byte)
-    return (
-        working**4 + reading**4
-    ) ** 0.25 + expanding  # The larger of the two, or a little more where they are close.
+    slower = (working**4 + reading**4) ** 0.25  # The larger of the two, or a little more where they are close.
+    return slower + expanding
 
 
-def choose(plans: Sequence[GemmPlan], step: Tiles, sm_count: int) -> Config:
-    return min(plans, key=lambda plan: cycles(plan, step, sm_count)).config
-
-
-def order(plan: GemmPlan, step: Tiles, sm_count: int) -> Order:
+def band(plan: GemmPlan, problem: Problem) -> int:
     """A band's operand should stay in L2 while the other streams past."""
-    config, problem = plan.config, step.problem
+    config = plan.config
     length = _BAND_ROWS // (config.tile_m if config.walk == ROWS else config.tile_n)
     if config.walk == COLUMNS and plan.kind == "ragged_rows" and problem.rows <= 2 * _BAND_ROWS * problem.groups:
         length = 2  # A group's rows are what stays.
     elif config.walk == COLUMNS and plan.kind == "ragged_depth":
         length *= 2
-    # Uneven groups make uneven tiles. A producer that gathers along the depth has no time to spare for claiming them.
+    return max(length & -2, 2)
+
+
+def claiming_pays(plan: GemmPlan, cycles: float) -> bool:
+    """Uneven groups make uneven tiles. A producer that gathers along the depth has no time to spare for claiming."""
     uneven = plan.kind == "ragged_rows" or (plan.kind == "ragged_depth" and not plan.copies)
-    return Order(max(length & -2, 2), uneven and cycles(plan, step, sm_count) > _LEAST_CLAIMED_CYCLES)
+    return uneven and cycles > _LEAST_CLAIMED_CYCLES
 
 
 def tile_bound(problem: Problem, reach: int, tile_rows: int, tile_columns: int, cluster: int) -> int:

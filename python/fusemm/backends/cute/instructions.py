@@ -159,9 +159,8 @@ def copy_async(shared: Scalar, source: Scalar, live: Scalar = True) -> None:
 
 def copy_word_async(shared: Scalar, source: Scalar, size: int = 4, live_bytes: Scalar = None) -> None:
     """The same for 4 or 8 bytes, of which all but the first `live_bytes` are zeros."""
-    ptx(
-        f"cp.async.ca.shared.global [$0], [$1], {size}, $2;", shared, source, size if live_bytes is None else live_bytes
-    )
+    read = size if live_bytes is None else live_bytes
+    ptx(f"cp.async.ca.shared.global [$0], [$1], {size}, $2;", shared, source, read)
 
 
 def commit_copies() -> None:

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ...engine.program import Combine, Custom, Fill, Operand, Problem, Route, Step, Tiles, View
-from ...formats.dtypes import BF16, BITS, F32, HALF, I32, byte_size
-from ...formats.layouts import COLUMNS, ROWS, STRIDED, GroupTransposed, ceil_div, round_up
+from ...formats.dtypes import BF16, BITS, F32, I32, byte_size
+from ...formats.layouts import COLUMNS, ceil_div, round_up
 from ...formula.record import Sink
 from . import config
 from .config import Choice
 from .kernel import Baseline, Kernel, SelfLaunching
 from .mainloops import Gemm, Product
-from .operands import Supply, scaled_along_depth
-from .plan import STRIP, Access, EpiloguePlan, Scales
+from .operands import Supply
+from .plan import STRIP, EpiloguePlan, Scales
 from .portable import PortableGemm
 from .routing import CombineRows, SortChoices
 from .small_kernels import THREADS, Elementwise, ExpandRows, FillWords, SumColumns, SumRows
@@ -50,7 +50,6 @@ class Lowering:
     ) -> None:
         self.target, self._idle_clusters, self._prefer = target, idle_clusters, prefer or always(None)
         self.launches: list[Launch] = []
-        self.choices: list[Choice] = []  # Of each product.
         self.scratch: dict[str, int] = {}
         for step in steps:
             if isinstance(step, Fill):
@@ -120,18 +119,15 @@ class Lowering:
             return
         buffers: dict[str, str] = {}
         sizes = {"rows": problem.rows, "columns": problem.columns, "reach": step.reach, "groups": problem.groups}
-        sums = {sink.tensor: sink for sink in step.formula.sinks if sink.kind in ("row_sum", "column_sum")}
-        views = {name: step.views[name] for name in step.formula.tensors()}
-        accesses = {name: _PARTIALS if name in sums else _access(step, name, view) for name, view in views.items()}
-        epilogue = EpiloguePlan(step.formula, tuple(accesses.items()))
+        sums, views = step.formula.sums(), {name: step.views[name] for name in step.formula.tensors()}
         kernel: Gemm | Elementwise
         if step.a and step.b:
             step = self._with_depth(step)
-            kernel, problem = self._gemm(step, epilogue, buffers, sizes), step.problem
+            kernel, problem = self._gemm(step, buffers, sizes), step.problem
             tile = kernel.footprint
             available = max(self.target.sm_count // tile.blocks - self._idle_clusters, 1)
         else:
-            kernel, tile = Elementwise(problem.kind, epilogue), Elementwise.footprint
+            kernel, tile = Elementwise(problem.kind, EpiloguePlan.of(step)), Elementwise.footprint
             available, sizes["band"] = 16 * self.target.sm_count, 64
         sizes |= {"depth": problem.depth, "has_start": int(problem.has_start)}
         work = config.tile_bound(problem, step.reach, tile.rows, tile.columns, tile.tiles)
@@ -162,8 +158,8 @@ class Lowering:
             problem = problem._replace(kind="dense", ends=None)
         return replace(step, problem=problem, a=Operand(zeros), b=Operand(zeros))
 
-    def _gemm(self, step: Tiles, epilogue: EpiloguePlan, buffers: dict[str, str], sizes: dict[str, int]) -> Gemm:
-        product, wanted = Product(step, epilogue, self.target), self._prefer(step)
+    def _gemm(self, step: Tiles, buffers: dict[str, str], sizes: dict[str, int]) -> Gemm:
+        product, wanted = Product(step, self.target), self._prefer(step)
         kernel = product.kernel(wanted.config if wanted else None)
         plan = kernel.plan
         for name, supply in zip("ab", product.supplies(plan.config), strict=True):
@@ -180,8 +176,7 @@ class Lowering:
             sizes |= {f"{name}.rows": view.shape[0], f"{name}.stride": view.strides[1 - supply.axis]}
             sizes |= {f"{name}.groups": view.shape[2] if between else 1, f"{name}.between": between or 32}
         given = wanted.order if wanted and wanted.config == plan.config else None
-        order = given or config.order(plan, step, self.target.sm_count)
-        self.choices.append(Choice(plan.config, order))
+        order = given or product.order(plan)
         sizes["band"] = order.band
         if product.can_claim_tiles:
             # The order is chosen at run time, so a fixed one still passes some address, which is never used.
@@ -192,12 +187,11 @@ class Lowering:
         return kernel
 
     def _copy(self, supply: Supply, problem: Problem, split: bool) -> list[View]:
-        step, planes = supply.copy(problem, split, self._new_scratch)
-        values, scales, (rows, depth, groups) = supply.operand.values, supply.operand.scales, planes[0].shape
-        simple = scaled_along_depth(supply.operand) and supply.axis == COLUMNS and not (split or values.indirect)
-        if not (scales and simple and supply.dtype in HALF and depth % 8 == 0 and rows * depth * groups < 2**33):
-            self._tiles(step)
+        planes, scales = supply.new_planes(split, self._new_scratch), supply.operand.scales
+        if not (scales and supply.only_expands(split)):
+            self._tiles(supply.copy_into(planes, problem))
             return planes
+        values, (rows, depth, groups) = supply.operand.values, planes[0].shape
         kernel = ExpandRows(values.dtype, Scales(scales.dtype, scales.layout.block[COLUMNS]), supply.dtype)
         buffers = {"values": values.buffer, "scales": scales.buffer, "target": planes[0].buffer}
         sizes = {"rows": rows, "pieces": depth // 8, "groups": groups, "down": values.strides[0]}
@@ -240,16 +234,3 @@ class Lowering:
                 partials_between=partials.strides[2],
                 **sizes,
             )
-
-
-_PARTIALS = Access(F32, STRIDED, by_row=True, by_column=True, staged=False)
-
-
-def _access(step: Tiles, name: str, view: View) -> Access:
-    uses = [(sink.tensor, sink.part) for sink in step.formula.sinks] + step.formula.details("load")
-    halves = any(tensor == name and part.pairing == "halves" for tensor, part in uses)
-    by_row, by_column = (stride != 0 for stride in view.strides[:2])
-    whole_pieces = view.shape[1] // (1 + halves) * BITS[view.dtype] % 128 == 0
-    staged = by_row and view.vectorizes(COLUMNS) and whole_pieces
-    pack_axis = ROWS if isinstance(view.layout, GroupTransposed) else COLUMNS
-    return Access(view.dtype, view.layout, by_row, by_column, staged, view.indirect, pack_axis)

@@ -8,6 +8,7 @@ from ...formats.dtypes import BF16, F32, FP8, HALF
 from ...formats.layouts import COLUMNS, ceil_div
 from . import config, portable, tcgen05
 from .blackwell import BlackwellGemm
+from .config import Order
 from .hopper import HopperGemm
 from .operands import Supply, scaled_along_depth
 from .plan import Config, EpiloguePlan, GemmPlan
@@ -43,10 +44,10 @@ def _mma_dtype(step: Tiles, a: Operand, mainloop: str) -> tuple[str, bool]:
 
 
 class Product:
-    def __init__(self, step: Tiles, epilogue: EpiloguePlan, target: Target) -> None:
+    def __init__(self, step: Tiles, target: Target) -> None:
         assert step.a and step.b
         a, b, problem = step.a, step.b, step.problem
-        self._step, self._epilogue, self._target = step, epilogue, target
+        self._step, self._epilogue, self._target = step, EpiloguePlan.of(step), target
         # Blackwell's mainloop loads by TMA alone, so it leaves gathers to the portable one.
         self._mainloop = PORTABLE if target.mainloop == BLACKWELL and (a.gather or b.gather) else target.mainloop
         dtype, self._split = _mma_dtype(step, a, self._mainloop)
@@ -72,16 +73,25 @@ class Product:
         kind = SwappedPlan if option.swapped else GemmPlan
         return kind(step.problem.kind, a, b, step.pairing, self._epilogue, option, self._split)
 
+    def hopper_plans(self) -> list[GemmPlan]:
+        """Those that can run, from the one that the cost model thinks fastest."""
+        plans = (plan for plan in map(self.plan, config.CONFIGS) if not plan.objection())
+        return sorted(plans, key=self.cycles)
+
+    def cycles(self, plan: GemmPlan) -> float:
+        return config.cycles(plan, self._step, self._target.sm_count)
+
+    def order(self, plan: GemmPlan) -> Order:
+        dynamic = self.can_claim_tiles and config.claiming_pays(plan, self.cycles(plan))
+        return Order(config.band(plan, self._step.problem), dynamic)
+
     def kernel(self, wanted: Config | None) -> Gemm:
         """With the wanted config if this mainloop can run it, else with the best."""
         if self._mainloop == BLACKWELL:
             return _blackwell(self.plan, self._step.hints)
         if self._mainloop == PORTABLE:
             return self._portable(wanted)
-        if wanted is None or self.plan(wanted).objection():
-            plans = [plan for plan in map(self.plan, config.CONFIGS) if not plan.objection()]
-            wanted = config.choose(plans, self._step, self._target.sm_count)
-        plan = self.plan(wanted)
+        plan = self.plan(wanted) if wanted and not self.plan(wanted).objection() else self.hopper_plans()[0]
         return SwappedGemm(plan) if isinstance(plan, SwappedPlan) else HopperGemm(plan)
 
     def _portable(self, wanted: Config | None) -> PortableGemm:
@@ -91,7 +101,7 @@ class Product:
         def cost(kernel: PortableGemm) -> tuple[bool, float]:
             """Each tile pays for its rows, and for about 48 more in loading B."""
             height, across = kernel.footprint.rows, ceil_div(problem.columns, kernel.footprint.columns)
-            down = max(rows / height + 0.5, 1) if problem.kind == "ragged_rows" else ceil_div(problem.rows, height)
+            down = config.row_tiles(problem, rows, height)
             waves = ceil_div(int(down * across * problem.groups), target.sm_count)
             return kernel.plan.config != wanted, waves * (height + 48)
 

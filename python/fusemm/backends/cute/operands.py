@@ -1,7 +1,8 @@
 """How a mainloop comes by an operand: as it is, or through a copy that expands, splits or realigns it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from ...engine.program import Operand, Problem, Tiles, View
 from ...formats.dtypes import BITS, E5M3, HALF
@@ -55,22 +56,34 @@ class Supply:
         applied = Scales(scales.dtype, scales.layout.block[COLUMNS]) if scales else None
         return Source(self.dtype, self.axis == COLUMNS, values.indirect, gather, applied)
 
-    def copy(self, problem: Problem, split: bool, new_scratch: Callable[[str, int], str]) -> tuple[Tiles, list[View]]:
-        """The step that makes the copy, and its planes."""
-        operand, dtype = self.operand, self.dtype
-        views = {"values": operand.values} | ({"scales": operand.scales} if operand.scales else {})
-        if self.axis == ROWS:
-            views = {name: view.transposed() for name, view in views.items()}
+    def only_expands(self, split: bool) -> bool:
+        """Whether `ExpandRows`, which counts pieces of eight in 32 bits, can make the copy."""
+        values = self.operand.values
+        usual = scaled_along_depth(self.operand) and self.axis == COLUMNS and self.dtype in HALF
+        return usual and not (split or values.indirect or values.shape[COLUMNS] % 8) and prod(values.shape) < 2**33
+
+    def _along_rows(self, view: View) -> View:
+        """With the contiguous axis second, or back."""
+        return view.transposed() if self.axis == ROWS else view
+
+    def new_planes(self, split: bool, new_scratch: Callable[[str, int], str]) -> list[View]:
+        """Room for the copy: its high plane, and a low one if it is split."""
+        rows, columns, groups = shape = self._along_rows(self.operand.values).shape
+        width = round_up(columns, 128 // BITS[self.dtype])
+        buffers = [new_scratch(self.dtype, groups * rows * width) for _ in range(1 + split)]
+        strides = (width, 1, rows * width if groups > 1 else 0)
+        return [self._along_rows(View(buffer, self.dtype, shape, strides)) for buffer in buffers]
+
+    def copy_into(self, planes: Sequence[View], problem: Problem) -> Tiles:
+        operand = self.operand
+        sources = {"values": operand.values} | ({"scales": operand.scales} if operand.scales else {})
+        views = {name: self._along_rows(view) for name, view in sources.items()}
         rows, columns, groups = views["values"].shape
         value = leaf("load", ("values", Part())) * (leaf("load", ("scales", Part())) if operand.scales else 1)
-        results = {"high": value} | ({"low": value - round_to(value, dtype)} if split else {})
-        width = round_up(columns, 128 // BITS[dtype])
-        for name in results:
-            strides = (width, 1, rows * width if groups > 1 else 0)
-            views[name] = View(new_scratch(dtype, groups * rows * width), dtype, (rows, width, groups), strides)
+        results = {"high": value} | ({"low": value - round_to(value, self.dtype)} if len(planes) > 1 else {})
+        for name, plane in zip(results, map(self._along_rows, planes), strict=True):
+            views[name] = replace(plane, shape=(rows, plane.strides[ROWS], groups))  # Whole pieces store faster.
         space = Problem("dense", rows, columns, groups)
         if problem.kind == "ragged_depth" and not operand.gather:  # Its layouts may depend on the groups.
             space = problem._replace(kind="ragged_rows", rows=rows, columns=columns, depth=0)
-        formula = Formula.record(("store", name, Part(), x.parts[0]) for name, x in results.items())
-        planes = [replace(views[name], shape=(rows, columns, groups)) for name in results]
-        return Tiles(space, formula, views), [plane.transposed() if self.axis == ROWS else plane for plane in planes]
+        return Tiles(space, Formula.record(("store", name, Part(), x.parts[0]) for name, x in results.items()), views)

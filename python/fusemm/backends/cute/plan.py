@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ...engine.program import Kind
-from ...formats.dtypes import BITS, FP8
-from ...formats.layouts import ATOM_BYTES, COLUMNS, ROWS, Layout, round_up
+from ...engine.program import Kind, Tiles
+from ...formats.dtypes import BITS, F32, FP8
+from ...formats.layouts import ATOM_BYTES, COLUMNS, ROWS, STRIDED, GroupTransposed, Layout, round_up
 from ...formula.record import RUN, Formula, Pairing, Part, Sink
 
 STRIP = 16  # Rows that one warp holds at a time.
@@ -33,6 +33,18 @@ class Access:
     indirect: bool = False
     pack_axis: int = COLUMNS  # Along which two FP4 elements share a byte.
 
+    @classmethod
+    def of(cls, step: Tiles, name: str) -> "Access":
+        if name in step.formula.sums():  # The kernel writes partial sums, which another adds up.
+            return cls(F32, STRIDED, by_row=True, by_column=True, staged=False)
+        uses = [(sink.tensor, sink.part) for sink in step.formula.sinks] + step.formula.details("load")
+        view, halves = step.views[name], any(tensor == name and part.pairing == "halves" for tensor, part in uses)
+        by_row, by_column = (stride != 0 for stride in view.strides[:2])
+        whole_pieces = view.shape[1] // (1 + halves) * BITS[view.dtype] % 128 == 0
+        staged = by_row and view.vectorizes(COLUMNS) and whole_pieces
+        pack_axis = ROWS if isinstance(view.layout, GroupTransposed) else COLUMNS
+        return cls(view.dtype, view.layout, by_row, by_column, staged, view.indirect, pack_axis)
+
     @property
     def panel_bytes(self) -> int:
         return round_up(STRIP * RUN * BITS[self.dtype] // 8, 1024)
@@ -42,6 +54,10 @@ class Access:
 class EpiloguePlan:
     formula: Formula
     tensors: tuple[tuple[str, Access], ...]
+
+    @classmethod
+    def of(cls, step: Tiles) -> "EpiloguePlan":
+        return cls(step.formula, tuple((name, Access.of(step, name)) for name in step.formula.tensors()))
 
     @cached_property
     def access(self) -> dict[str, Access]:
@@ -86,14 +102,9 @@ class EpiloguePlan:
     @cached_property
     def moved_bytes(self) -> float:
         """Per row and column of the problem."""
-        uses = [name for name, _ in self.formula.details("load")] + [
-            s.tensor for s in self.formula.sinks if s.kind == "store"
-        ]
-        return sum(
-            BITS[self.access[name].dtype] / 8
-            for name in uses
-            if self.access[name].by_row and self.access[name].by_column
-        )
+        stored = [sink.tensor for sink in self.formula.sinks if sink.kind == "store"]
+        accesses = [self.access[name] for name in stored + [name for name, _ in self.formula.details("load")]]
+        return sum(BITS[access.dtype] / 8 for access in accesses if access.by_row and access.by_column)
 
     @cached_property
     def mixes_rows(self) -> bool:
