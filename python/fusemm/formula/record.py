@@ -1,6 +1,6 @@
 """A recorded formula: plain hashable data that keys the compile cache and that each back end interprets."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -75,10 +75,11 @@ class Formula:
     def sums(self) -> dict[str, Sink]:
         return {sink.tensor: sink for sink in self.sinks if sink.kind in ("row_sum", "column_sum")}
 
-    def evaluate(self, operations: Any) -> Sequence[tuple[Sink, Any]]:
-        """Runs each instruction as the method of `operations` that has its name."""
+    def evaluate(self, operations: Any) -> Iterator[tuple[Sink, Any]]:
+        """Runs each instruction as the method of `operations` that has its name, no earlier than a sink needs it."""
         values: list[Any] = []
-        for op, inputs, detail in self.instructions:
-            extra = () if detail is None else (detail,)
-            values.append(getattr(operations, op)(*(values[index] for index in inputs), *extra))
-        return [(sink, values[sink.source]) for sink in self.sinks]
+        for sink in self.sinks:
+            for op, inputs, detail in self.instructions[len(values) : sink.source + 1]:
+                extra = () if detail is None else (detail,)
+                values.append(getattr(operations, op)(*(values[index] for index in inputs), *extra))
+            yield sink, values[sink.source]

@@ -137,20 +137,16 @@ class Tickets:
 
 
 class Stages:
-    """One role's position in a ring of stages, each of which has a "full" and an "empty" barrier.
+    """One role's position in a ring of stages, each of which has a "full" and an "empty" barrier."""
 
-    One lane frees a stage for its warp, unless `every_lane` reads what the producer's threads wrote there.
-    """
-
-    def __init__(self, address: Scalar, count: int, cluster: int, every_lane: bool = False) -> None:
-        self._address, self.count, self._cluster, self._every_lane = address, count, cluster, every_lane
+    def __init__(self, address: Scalar, count: int, cluster: int) -> None:
+        self._address, self.count, self._cluster = address, count, cluster
         self.index, self._parity = Var(0), Var(0)
 
     def initialize(self, producers: int, consumers: int) -> None:
-        arrivals = consumers * (self._cluster + (isa.WARP - 1) * self._every_lane)
         with when(isa.lane_index() < self.count):
             initialize(self._address + isa.lane_index() * 16, producers)
-            initialize(self._address + isa.lane_index() * 16 + 8, arrivals)
+            initialize(self._address + isa.lane_index() * 16 + 8, consumers * self._cluster)
 
     @property
     def full(self) -> Scalar:
@@ -181,13 +177,11 @@ class Stages:
     def release(self, index: Scalar, wanted: Scalar = True) -> None:
         """Tells each producer of the cluster, since either may write this stage next."""
         lane, barrier = isa.lane_index(), self._address + index * 16 + 8
-        target, sends = lane & 1, lane < self._cluster
-        if self._every_lane or self._cluster == 1:
-            arrive(barrier, ((lane == 0) | self._every_lane) & wanted)
-            target, sends = (cute.arch.block_idx()[0] & 1) ^ 1, lane == 0
-        if self._cluster > 1:
-            send = "mapa.shared::cluster.u32 r, $0, $1; @p mbarrier.arrive.shared::cluster.b64 _, [r];"
-            ptx(f"{{ .reg .pred p; .reg .b32 r; setp.ne.s32 p, $2, 0; {send} }}", barrier, target, sends & wanted)
+        target, sends = lane & (self._cluster - 1), (lane < self._cluster) & wanted
+        if self._cluster == 1:
+            return arrive(barrier, sends)
+        send = "mapa.shared::cluster.u32 r, $0, $1; @p mbarrier.arrive.shared::cluster.b64 _, [r];"
+        ptx(f"{{ .reg .pred p; .reg .b32 r; setp.ne.s32 p, $2, 0; {send} }}", barrier, target, sends)
 
     def advance(self) -> None:
         index = self.index.get() + 1

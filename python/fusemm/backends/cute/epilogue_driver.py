@@ -149,23 +149,29 @@ class _TileEpilogue:
         for run in loop(0, self.runs) if rolled else range(self.runs):
             number, patch = atom * self.runs + run, first._replace(column=first.column + run * RUN)
             accumulator = partial(self._fetch_at_run_time, fetch, atom, run) if rolled else partial(fetch, atom, run)
-            loaded, staged = self.per_row[atom] | self._receive(number), {}
+            loaded, batches = self.per_row[atom] | self._receive(number), self.plan.store_batches
             operations = _PatchOperations(self.driver, self.tensors, patch, loaded, accumulator)
+            words, unstaged = {}, {}
             for sink, values in self.plan.formula.evaluate(operations):
-                tensor = self.tensors[sink.tensor]
                 if sink in totals:
                     combine = fragments.larger if sink.kind == "max" else operator.add
                     for total, row in zip(totals[sink], fragments.full(values), strict=True):
                         total.set(combine(total.get(), fragments.fold(row, combine)))
                 elif sink.kind == "column_sum":
-                    self._store_column_sums(tensor, sink.part, patch, values)
-                elif tensor.access.staged:
-                    staged[sink] = values
+                    unstaged[sink] = fragments.reduce_blocks(values, operator.add, ROWS, STRIP)
+                elif sink in self.plan.staged_stores:
+                    words[sink] = self.tensors[sink.tensor].encode_panel(values)
+                    if rolled:  # Packed here and now, it takes fewer registers while the rest is worked out.
+                        words[sink] = ptx("", update=words[sink])
                 else:
-                    tensor.store_elements(sink.part, patch, values)
-            batches = self.plan.store_batches
+                    unstaged[sink] = values
             for index, batch in enumerate(batches):
-                self._store_batch(patch, number * len(batches) + index, batch, staged)
+                self._store_batch(patch, number * len(batches) + index, batch, words)
+            for sink, values in unstaged.items():  # Last, or the batches' fence would wait for them to reach memory.
+                if sink.kind == "column_sum":
+                    self._store_column_sums(sink, patch, values)
+                else:
+                    self.tensors[sink.tensor].store_elements(sink.part, patch, values)
         for sink, rows in totals.items():
             self._store_total(sink, first, [total.get() for total in rows])
 
@@ -184,13 +190,12 @@ class _TileEpilogue:
         return loaded
 
     def _store_batch(
-        self, patch: Patch, number: Scalar, batch: Mapping[Sink, int], values: Mapping[Sink, Fragment]
+        self, patch: Patch, number: Scalar, batch: Mapping[Sink, int], words: Mapping[Sink, list[Scalar]]
     ) -> None:
         driver, slots = self.driver, self.driver.staging.stores
         slot = driver.store_slots + remainder(number, slots) * self.plan.slot_bytes
         # TMA clips at a tensor's edge only, so a patch that crosses a group's or a half's edge is stored by hand.
         whole = (patch.row + STRIP <= self.tile.row_end) & (patch.column + RUN <= Int32(driver.args["columns"]))
-        words = {sink: self.tensors[sink.tensor].encode_panel(values[sink]) for sink in batch}
         for by_tma in branches(whole) if driver.uses_tma else [False]:
             if driver.uses_tma:  # Inside the branch, or the compiler would wait first and compute afterwards.
                 ptx(f"cp.async.bulk.wait_group.read {slots - 1};")
@@ -222,15 +227,13 @@ class _TileEpilogue:
             return
         # One partial per column of tiles; `small_kernels.SumRows` adds them in order.
         slot = quotient(patch.column, self.driver.tile_columns)
-        for step, value in zip(ROW_STEPS, rows, strict=True):
-            row, total = patch.row + lane_row() + step, fragments.across_lanes(value, operator.add, COLUMNS)
-            isa.store(tensor.address(row, slot), as_bits(total), live=(row < self.tile.row_end) & (lane_column() == 0))
+        total = fragments.PerBlock(fragments.across_lanes(rows, operator.add, COLUMNS), COLUMNS, RUN)
+        row, column = patch.row + total.corner[ROWS], total.corner[COLUMNS]
+        isa.store(tensor.address(row, slot), as_bits(total.value), live=(row < self.tile.row_end) & (column == 0))
 
-    def _store_column_sums(self, tensor: TensorIO, part: Part, patch: Patch, values: Fragment) -> None:
+    def _store_column_sums(self, sink: Sink, patch: Patch, sums: fragments.PerBlock) -> None:
         """One row of partials per strip, for `small_kernels.SumColumns`. Each group's start one further on."""
-        values, slot = fragments.full(values), (patch.row >> 4) + self.tile.group
-        writes = (patch.row < self.tile.row_end) & (lane_row() == 0)
-        for c, step in enumerate(COLUMN_STEPS):
-            total = fragments.across_lanes(values[0, c] + values[1, c], operator.add, ROWS)
-            column = tensor.first_column(part, patch) + lane_column() + step
-            isa.store(tensor.address(slot, column), as_bits(total), live=writes & (column < part.limit(tensor.width)))
+        tensor, part, slot = self.tensors[sink.tensor], sink.part, (patch.row >> 4) + self.tile.group
+        column = tensor.first_column(part, patch) + sums.corner[COLUMNS]
+        live = (patch.row < self.tile.row_end) & (column < part.limit(tensor.width))
+        isa.store(tensor.address(slot, column), as_bits(sums.value), live=live)

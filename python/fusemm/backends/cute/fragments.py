@@ -8,16 +8,19 @@ numbers; an axis along which the value does not vary has length 1.
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from cutlass import Float32
+from cutlass import Float32, Int32
 
-from ...formats.layouts import COLUMNS, ROWS
+from ...formats.layouts import ROWS
+from ...formula.record import RUN
 from . import convert
 from . import instructions as isa
 from .dsl import Scalar, as_bits, as_float, instruction, select
-from .plan import STRIP
+from .plan import EXCHANGE_BYTES, STRIP
 
 Fragment = Any
 SHAPE = (2, 8)
@@ -33,6 +36,7 @@ def build(shape: Sequence[int], element: Callable[[int, int], Scalar]) -> Fragme
 
 
 def uniform(value: Scalar) -> Fragment:
+    """Of a value on which all lanes agree."""
     return build((1, 1), lambda row, column: value)
 
 
@@ -52,8 +56,47 @@ def lane_column() -> Scalar:
     return (isa.lane_index() & 3) * 2
 
 
+@dataclass(frozen=True)
+class PerBlock:
+    """A fragment that is constant over blocks of `size` along `axis`, held as one block for each lane.
+
+    Work on a block's scale is then done by one of the lanes that hold the block, and not by all of them.
+    """
+
+    value: Scalar
+    axis: int
+    size: int
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return (self.size, 1) if self.axis == ROWS else (1, self.size)
+
+    @property
+    def corner(self) -> tuple[Scalar, Scalar]:
+        """The row and column in the patch of an element of this lane's block."""
+        lane = isa.lane_index()
+        if self.axis == ROWS:
+            return Int32(0), lane_column() + (lane_row() >> 1) * 8 + (lane_row() & 1)
+        return lane_row() + (lane & 1) * 8, (lane & 2) * 8
+
+    @cached_property
+    def _fragment(self) -> Fragment:
+        lane = isa.lane_index()
+        if self.axis == ROWS:
+            return build((1, 8), lambda row, column: isa.shuffle(self.value, (lane & 3) | column << 2))
+        blocks = build((2, RUN // self.size), lambda row, half: isa.shuffle(self.value, (lane & 28) | half << 1 | row))
+        return np.repeat(blocks, self.size // 4, axis=1)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Fragment:
+        return self._fragment
+
+
 def each(function: Callable[..., Scalar], *fragments: Fragment) -> Fragment:
     """Applies `function` once to each distinct combination of registers."""
+    varying = [x for x in fragments if isinstance(x, PerBlock) or x.shape != (1, 1)]
+    if all(isinstance(x, PerBlock) for x in varying) and len({x.block for x in varying}) == 1:
+        values = (x.value if isinstance(x, PerBlock) else x[0, 0] for x in fragments)
+        return replace(varying[0], value=function(*values))
     arrays = np.broadcast_arrays(*fragments)
     results: dict[tuple[int, ...], Scalar] = {}
 
@@ -75,11 +118,23 @@ def _elementwise(function: Callable[..., Scalar]) -> Any:
     return staticmethod(lambda *fragments: each(function, *fragments))
 
 
-def across_lanes(value: Scalar, combine: Callable[[Scalar, Scalar], Scalar], axis: int) -> Scalar:
-    """Combines the lanes that hold other rows, or other columns; each of them gets the result."""
+def across_lanes(values: Sequence[Scalar], combine: Callable[[Scalar, Scalar], Scalar], axis: int) -> Scalar:
+    """Combines each value over the lanes that hold other rows, or other columns. Each lane keeps one result."""
     for distance in (4, 8, 16) if axis == ROWS else (1, 2):
-        value = combine(value, isa.shuffle(value, distance, "bfly"))
-    return value
+        upper, pairs = (isa.lane_index() & distance) != 0, zip(values[::2], values[1::2], strict=False)
+        traded = [(select(upper, b, a), select(upper, a, b)) for a, b in pairs] or [(values[0], values[0])]
+        values = [combine(kept, isa.shuffle(given, distance, "bfly")) for kept, given in traded]
+    return values[0]
+
+
+def reduce_blocks(x: Fragment, combine: Callable[[Scalar, Scalar], Scalar], axis: int, size: int) -> PerBlock:
+    """Over blocks that lie within the patch."""
+    x, held = full(x), size // 4
+    if axis == ROWS:
+        parts = [combine(*x[:, column]) for column in range(8)]
+    else:
+        parts = [fold(x[row, first:][:held], combine) for first in range(0, 8, held) for row in range(2)]
+    return PerBlock(across_lanes(parts, combine, axis), axis, size)
 
 
 def fold(values: Sequence[Scalar], combine: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
@@ -113,7 +168,8 @@ class Arithmetic:
         steps, lane = (ROW_STEPS, lane_row()) if axis == ROWS else (COLUMN_STEPS, lane_column())
         in_lane = bit < 8 and (axis == ROWS or bit > 1)
         shape = (2, 1) if axis == ROWS else (1, 8)
-        return uniform((lane & bit) != 0) if in_lane else build(shape, lambda r, c: bool(steps[r + c] & bit))
+        of_lane = (lane & bit) != 0
+        return build(shape, lambda r, c: of_lane if in_lane else bool(steps[r + c] & bit))
 
     def swap(self, x: Fragment, detail: tuple[int, int]) -> Fragment:
         axis, distance = detail
@@ -125,26 +181,18 @@ class Arithmetic:
         return each(lambda value: isa.shuffle(value, lanes, "bfly"), moved) if lanes else moved
 
     def block_max(self, x: Fragment, detail: tuple[int, int]) -> Fragment:
-        (axis, size), x = detail, full(x)
-        if axis == COLUMNS:
-            held = size // 4
-            blocks = build((2, 8 // held), lambda row, block: fold(x[row, block * held :][:held], larger))
-            return np.repeat(each(lambda value: across_lanes(value, larger, axis), blocks), held, axis=1)
-        strip = build((1, 8), lambda row, column: across_lanes(larger(*x[:, column]), larger, axis))
-        return strip if size == STRIP else each(larger, strip, self._from_other_warp(strip))
+        found = reduce_blocks(x, larger, *detail)
+        if found.block[ROWS] <= STRIP:
+            return found
+        return replace(found, value=larger(found.value, self._from_other_warp(found.value)))
 
-    def _from_other_warp(self, line: Fragment) -> Fragment:
-        def place(warp: Scalar) -> Scalar:
-            return self._exchange + warp * 128 + (isa.lane_index() & 3) * 32
-
-        words = []
-        for half in range(2):
-            isa.store_shared(place(self._warp) + 16 * half, [as_bits(value) for value in line[0, 4 * half :][:4]])
+    def _from_other_warp(self, value: Scalar) -> Scalar:
+        place = self._exchange + isa.lane_index() * 4
+        isa.store_shared(place + self._warp * EXCHANGE_BYTES, [as_bits(value)])
         isa.sync_warpgroup(self._warp)
-        for half in range(2):
-            words += isa.load_shared(place(self._warp ^ 1) + 16 * half, count=4)
+        (word,) = isa.load_shared(place + (self._warp ^ 1) * EXCHANGE_BYTES)
         isa.sync_warpgroup(self._warp)
-        return build((1, 8), lambda row, column: as_float(words[column]))
+        return as_float(word)
 
     def unzip(self, first: Fragment, last: Fragment, side: int) -> Fragment:
         held = np.concatenate([full(first), full(last)], axis=1)[:, side::2]

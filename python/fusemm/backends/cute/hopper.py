@@ -4,7 +4,7 @@ Warpgroup 0 produces. Its first warp runs the scheduler, publishes each tile as 
 the other three join in only for `cp.async`. Warpgroups 1 and 2 consume: MMAs, then the epilogue, warp by warp.
 
   stage full   one arrival with the TMA bytes, plus one from each copying thread
-  stage empty  one arrival from each warp that read it, in every block of the cluster; with scales, from each thread
+  stage empty  one arrival from each warp that read it, in every block of the cluster
   turn         ping-pong only: a warpgroup starts its MMAs once the other has reached its last stage
 """
 
@@ -17,7 +17,7 @@ from cutlass import Int32, cute
 from . import instructions as isa
 from . import tma, wgmma
 from .barriers import Records, Stages, Tickets
-from .dsl import Scalar, Var, branches, greatest, loop, ptx, quotient, shared_base, when
+from .dsl import Scalar, Var, branches, greatest, loop, ptx, quotient, select, shared_base, when
 from .epilogue_driver import EpilogueDriver
 from .fragments import Fragment, from_accumulator
 from .kernel import Footprint, Geometry
@@ -47,7 +47,7 @@ class Side(NamedTuple):
     start: Issue
     offset: int
     between_stages: int
-    tma_bytes: int  # 0 for `cp.async`.
+    tma_bytes: int | None  # None for `cp.async`, and 0 for copies that tell the barrier their own size.
     depth: int = 0
 
 
@@ -82,7 +82,7 @@ class HopperGemm:
         plan, warp, control = self.plan, isa.warp_index(), isa.settled(shared_base() + self.plan.control_offset)
         producers, cluster = GATHER_THREADS if plan.copies else isa.WARP, self.config.cluster
         records, tickets = Records(control, CONSUMER_WARPS), Tickets(control + Records.bytes, cluster, producers, args)
-        stages = Stages(control + Records.bytes + Tickets.bytes, plan.stages, cluster, every_lane=bool(plan.b.scales))
+        stages = Stages(control + Records.bytes + Tickets.bytes, plan.stages, cluster)
         with when(warp == 0):
             records.initialize()
             tickets.initialize()
@@ -111,21 +111,21 @@ class HopperGemm:
         rank = cute.arch.block_idx()[0] & (self.config.cluster - 1)
         sharing = [(work.shares_rows, rank, 0b11), (~work.shares_rows, rank, 0b11)]
         return [
-            Side(start, offset, self.plan.stage_bytes, 0 if x.source.gather else x.extent * x.line_bytes)
+            Side(start, offset, self.plan.stage_bytes, None if x.source.gather else x.extent * x.line_bytes)
             for x, start, offset in begin_pass(self.plan, loaders, args, work.tile, sharing)
         ]
 
     def _fill_stage(self, sides: list[Side], stages: Stages, step: Scalar, warp: Scalar) -> None:
         def start(by_tma: bool) -> None:
             for side in sides:
-                if bool(side.tma_bytes) == by_tma:
+                if (side.tma_bytes is not None) == by_tma:
                     target = shared_base() + stages.index.get() * side.between_stages + side.offset
                     side.start(target, step * self.plan.tile_depth + side.depth, stages.full)
 
         stages.await_empty()
         with when(warp == 0 if self.plan.copies else True):
-            stages.expect(sum(side.tma_bytes for side in sides))
             start(by_tma=True)
+            stages.expect(sum(side.tma_bytes or 0 for side in sides))
         if self.plan.copies:
             start(by_tma=False)
             stages.arrive_after_copies()
@@ -137,7 +137,7 @@ class HopperGemm:
         plan, config, block = self.plan, self.config, cute.arch.block_idx()[0]
         scheduler = Scheduler(plan.kind, config.tile_m, plan.tile_columns, config.cluster, config.walk, args)
         for work in scheduler.assignments(quotient(block, config.cluster), tickets.after, block & (config.cluster - 1)):
-            records.publish(work.tile)
+            records.publish(work.tile._replace(row_end=select(work.exists, work.tile.row_end, 0)))
             for loaders in self.passes:
                 sides, count = self._sides(args, loaders, work), pass_stages(plan, work.tile)
                 early = greatest(count - _CLAIM_AHEAD, 0) if loaders == self.passes[-1] else count

@@ -157,10 +157,15 @@ def copy_async(shared: Scalar, source: Scalar, live: Scalar = True) -> None:
     ptx("cp.async.cg.shared.global [$0], [$1], 16, $2;", shared, source, Int32(live) * 16)
 
 
-def copy_word_async(shared: Scalar, source: Scalar, size: int = 4, live_bytes: Scalar = None) -> None:
+def copy_word_async(shared: Scalar, source: Scalar, size: int, live_bytes: Scalar) -> None:
     """The same for 4 or 8 bytes, of which all but the first `live_bytes` are zeros."""
-    read = size if live_bytes is None else live_bytes
-    ptx(f"cp.async.ca.shared.global [$0], [$1], {size}, $2;", shared, source, read)
+    ptx(f"cp.async.ca.shared.global [$0], [$1], {size}, $2;", shared, source, live_bytes)
+
+
+def copy_bulk(shared: Scalar, source: Scalar, size: Scalar, barrier: Scalar) -> None:
+    """One thread starts a copy of whole 16-byte pieces, which count towards the barrier."""
+    operands = shared, source, size, barrier
+    ptx("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];", *operands)
 
 
 def commit_copies() -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from cutlass import Int32, Int64
 
 from ...formats.dtypes import BITS
+from ...formats.layouts import COLUMNS, ROWS
 from . import instructions as isa
 from .dsl import Scalar, Var, branches, greatest, least, quotient, select
 from .plan import LINE_BYTES, GemmPlan, Source
@@ -22,6 +23,7 @@ PANEL = 64
 PANEL_BYTES = PANEL * LINE_BYTES
 GATHER_THREADS = 128
 _FAR = 2**30
+_RAGGED_AXES = {"dense": (None, None), "ragged_rows": (ROWS, None), "ragged_depth": (COLUMNS, COLUMNS)}  # Of A and B.
 
 # Starts the copies for the stage at a shared address, from that far into the tile's depth, to complete a barrier.
 Issue = Callable[[Scalar, Scalar, Scalar], None]
@@ -36,7 +38,7 @@ class Loader(ABC):
     source: Source
     extent: int  # Rows of the operand in a tile.
     halves: bool  # The second half of those rows lies `columns` further on.
-    ragged_depth: bool
+    ragged: int | None  # The axis that groups cut, of (rows, depth).
     plane: str  # The argument that holds its address.
     sharers: int
     threads: int
@@ -97,10 +99,11 @@ class TmaLoader(Loader):
     def tensor_maps(self, args: Mapping[str, Any]) -> dict[str, TensorMap]:
         rows, stride = args[f"{self.name}.rows"], self._stored(args[f"{self.name}.stride"])
         extents = [self._stored(args["depth"]), rows] if self.source.depth_major else [rows, args["depth"]]
-        if self.ragged_depth:
-            # Depth d of a group of length n that ends at e has the coordinates (FAR - n + d, FAR, e). That is out of
-            # bounds, and reads zero, exactly from the group's end on. The surplus in the address wraps to nothing.
-            extents, strides = [rows, _FAR, _FAR + 1, 2**31 - 1], [stride, 2**34 - stride, stride]
+        if self.ragged is not None:
+            # Line i of a group that ends at e has the coordinates (FAR - e + i, FAR, e). That is out of bounds, and
+            # reads zero, exactly from the group's end on. The surplus in the address wraps to nothing.
+            # Rows past the end could hold anything, but zeros cost no traffic, and little power to multiply.
+            extents, strides = [extents[0], _FAR, _FAR + 1, 2**31 - 1], [stride, 2**34 - stride, stride]
         elif self.source.indirect:
             # Two axes together span all addresses, so one descriptor serves every expert's pointer.
             extents, strides = [*extents, _FAR, _FAR], [stride, 128 // self.bits, 2**37 // self.bits]
@@ -112,8 +115,10 @@ class TmaLoader(Loader):
 
     def begin(self, args: Mapping[str, Any], tile: Tile, first: Scalar, sharing: Sharing) -> Issue:
         (shared, rank, mask), depth_start = sharing, Int32(0)
-        if self.ragged_depth:
-            depth_start, outer = _FAR - (tile.depth_end - tile.depth_start), [Int32(_FAR), tile.depth_end]
+        if self.ragged == ROWS:
+            first, outer = _FAR - tile.row_end + first, [Int32(_FAR), tile.row_end]
+        elif self.ragged == COLUMNS:
+            depth_start, outer = _FAR - tile.depth_end + tile.depth_start, [Int32(_FAR), tile.depth_end]
         elif self.source.indirect:
             distance = self._expert_address(args, tile) - self._base(args)
             outer = [Int32(distance >> shift) & (_FAR - 1) for shift in (4, 34)]
@@ -196,11 +201,11 @@ def make_passes(
     plan: GemmPlan, kind: Callable[[Source], Any], sharers: Sequence[int] = (1, 1), threads: int = GATHER_THREADS
 ) -> list[tuple[Loader, Loader]]:
     """The loaders of A and B for each pass over the depth. Small products come first, so that they are not lost."""
-    config, ragged = plan.config, plan.kind == "ragged_depth"
+    config, ragged = plan.config, _RAGGED_AXES[plan.kind]
     return [
         (
-            kind(plan.a)("a", plan.a, config.tile_m, False, ragged, a, sharers[0], threads),
-            kind(plan.b)("b", plan.b, config.tile_n, plan.pairing == "halves", ragged, b, sharers[1], threads),
+            kind(plan.a)("a", plan.a, config.tile_m, False, ragged[0], a, sharers[0], threads),
+            kind(plan.b)("b", plan.b, config.tile_n, plan.pairing == "halves", ragged[1], b, sharers[1], threads),
         )
         for a, b in [("low", "address"), ("address", "low")] * plan.split + [("address", "address")]
     ]

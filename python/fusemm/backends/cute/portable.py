@@ -56,7 +56,7 @@ class PortableGemm:
         driver = EpilogueDriver(plan.epilogue, self.staging, args, shared_base(), warp, CONSUMER_WARPS, width)
         scheduler = Scheduler(plan.kind, plan.config.tile_m, plan.tile_columns, 1, plan.config.walk, args)
         atom_rows = range(0, plan.config.tile_m, ATOM)
-        for tile, _ in scheduler.block_assignments():
+        for tile in scheduler.tiles():
             accumulators = [[Var(0.0) for _ in range(RUN)] for _ in atom_rows]
             for loaders in make_passes(plan, lambda source: CopyLoader, threads=_THREADS):
                 self._mainloop(args, tile, loaders, accumulators, warp)

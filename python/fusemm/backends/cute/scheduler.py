@@ -33,6 +33,7 @@ class Tile(NamedTuple):
 class Assignment(NamedTuple):
     tile: Tile
     shares_rows: Scalar  # With the other tile of the cluster, which otherwise has the same columns.
+    exists: Scalar  # An odd tile out gets a partner that only helps to load.
 
 
 def _ceil(a: Scalar, b: Scalar) -> Scalar:
@@ -65,9 +66,11 @@ class Scheduler:
 
         return (self._ragged_rows if self.kind == "ragged_rows" else self._equal_groups)(below, Int32(rank))
 
-    def block_assignments(self) -> Iterator[Assignment]:
-        """For a kernel without clusters, whose blocks take a fixed stride."""
-        return self.assignments(cute.arch.block_idx()[0], lambda work: work + cute.arch.grid_dim()[0])
+    def tiles(self, blocks: int = 1) -> Iterator[Tile]:
+        """At a fixed stride, for a kernel whose workers of that many `blocks` take one tile at a time."""
+        worker, workers = (quotient(x[0], blocks) for x in (cute.arch.block_idx(), cute.arch.grid_dim()))
+        for assignment in self.assignments(worker, lambda work: work + workers):
+            yield assignment.tile
 
     def _equal_groups(self, below: Callable[[Scalar], Iterator[Scalar]], rank: Scalar) -> Iterator[Assignment]:
         rows, depth = self._size("rows"), self._size("depth")
@@ -122,9 +125,5 @@ class Scheduler:
         along = band_start + select((line & 1) == 0, step, height - 1 - step)
         turns = step == select(rank == 0, height - 1, 0)
         down, across = (along, line) if self.walk == ROWS else (line, along)
-        row = group.group_start + down * self.tile_rows
-        # An odd tile out gets a partner without rows, which only helps to load.
-        tile = group._replace(
-            row=row, column=across * self.tile_columns, row_end=select(line < lines, group.row_end, 0)
-        )
-        return Assignment(tile, turns if self.walk == ROWS else ~turns)
+        tile = group._replace(row=group.group_start + down * self.tile_rows, column=across * self.tile_columns)
+        return Assignment(tile, turns if self.walk == ROWS else ~turns, line < lines)

@@ -52,7 +52,7 @@ class Elementwise:
             self.epilogue, self.STAGING, args, shared_base(), warp, self.WARPS, self.footprint.columns
         )
         scheduler = Scheduler(self.kind, *self.footprint[:2], cluster=1, walk=COLUMNS, args=args)
-        for tile, _ in scheduler.block_assignments():
+        for tile in scheduler.tiles():
             driver.begin(tile, [0], warp * STRIP)(lambda atom, run, side: fragments.uniform(Float32(0)))
 
 

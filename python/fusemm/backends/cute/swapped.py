@@ -70,9 +70,10 @@ class SwappedGemm(HopperGemm):
         own_row = plan.accumulator_run(run, side) * 32 + (strip & 1) * STRIP
         offsets = [32 * plan.accumulator_run(atom * (1 if paired else 2), 0) for atom in range(plan.weight_atoms)]
         accumulators = [[Var(0.0) for _ in range(config.tile_m // 2)] for _ in offsets]
+        reader = WeightReader(plan, driver.args, tile, isa.settled(shared_base()), own_row, offsets)
         for live in self._live_atoms(tile, list(range(0, config.tile_m, ATOM))):
             used = [accumulator[: 32 * live] for accumulator in accumulators] if live else []
-            self._expand_and_multiply(tile, stages, used, own_row, offsets)
+            self._expand_and_multiply(tile, stages, used, reader)
         turned = self._turn(accumulators, driver, warp)
 
         def fetch(atom: int, run: int, side: int) -> Fragment:
@@ -82,23 +83,22 @@ class SwappedGemm(HopperGemm):
         finish(fetch)
 
     def _expand_and_multiply(
-        self, tile: Tile, stages: Stages, accumulators: list[list[Var]], row: Scalar, offsets: list[int]
+        self, tile: Tile, stages: Stages, accumulators: list[list[Var]], reader: WeightReader
     ) -> None:
         """One group of MMAs runs while the next one's weights are expanded into other registers."""
         plan, panel_bytes = self.plan, self.config.tile_m * LINE_BYTES
-        base, previous = isa.settled(shared_base()), Var(Int32(0))
-        tokens = isa.settled(wgmma.descriptor(base, plan.a))
+        tokens, previous = isa.settled(wgmma.descriptor(shared_base(), plan.a)), Var(Int32(0))
         steps = plan.tile_depth // 16
-        group = 4 if steps >= 8 and len(offsets) * self.config.tile_m <= 2 * ATOM else 2
+        group = 4 if steps >= 8 and plan.weight_atoms * self.config.tile_m <= 2 * ATOM else 2
         for number in loop(0, self._stage_count(tile)):
             index = stages.index.get()
             stages.await_full()
-            reader = WeightReader(plan, base, index, number, row)
+            reader.open(index, number)
             for first in range(0, steps, group) if accumulators else ():
                 taken = range(first, first + group)
                 places = [(step // 4 * panel_bytes + step % 4 * 32) >> 4 for step in taken]
                 starts = [tokens + index * (plan.stage_bytes >> 4) + place for place in places]
-                wgmma.multiply_registers(accumulators, plan.a, reader.read(offsets, taken), starts)
+                wgmma.multiply_registers(accumulators, plan.a, [*map(reader.read, taken)], starts)
                 wgmma.wait(1)
                 if not first:
                     stages.release(previous.get(), number > 0)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ...formats.dtypes import BITS, FP4, HALF
+from ...formats.layouts import ATOM_BLOCKS, ATOM_ROWS, ceil_div
 from .plan import ATOM, CONTROL_BYTES, LINE_BYTES, GemmPlan, Staging
 
 
@@ -30,8 +31,12 @@ class SwappedPlan(GemmPlan):
         return self.config.tile_n // (2 * ATOM)
 
     @property
-    def scale_bytes(self) -> int:
-        return self.config.tile_n * max(self.tile_depth // self.b.scales.block, 4) if self.b.scales else 0
+    def scale_atoms(self) -> tuple[int, int]:
+        """Of two halves, the first lies within one atom's rows, and the second may start anywhere."""
+        if not self.b.scales:
+            return 0, 0
+        across = 3 if self.pairing == "halves" else self.config.tile_n // ATOM_ROWS
+        return across, ceil_div(self.tile_depth, ATOM_BLOCKS * self.b.scales.block)
 
     @property
     def table_bytes(self) -> int:
@@ -57,10 +62,6 @@ class SwappedPlan(GemmPlan):
     @property
     def shared_bytes(self) -> int:
         return self.scales_offset + self.stages * self.scale_bytes
-
-    @property
-    def copies(self) -> bool:
-        return self.a.gather or self.b.scales is not None
 
     def _spare_bytes(self, staging: Staging) -> int:
         return super()._spare_bytes(staging) - self.table_bytes

@@ -102,8 +102,17 @@ class TensorIO:
         return fragments.build((2 if self.access.by_row else 1, 8 if self.access.by_column else 1), element)
 
     def store_elements(self, part: Part, patch: Patch, values: Fragment) -> None:
-        block = list(self.access.layout.block)
-        codes = fragments.each(lambda x: convert.encode(self._poisoned(x), self.access.dtype), fragments.full(values))
+        block, strip_row = list(self.access.layout.block), patch.row - self._tile.group_start
+
+        def store(row: Scalar, column: Scalar, code: Scalar) -> None:
+            leads = (((strip_row + row) & (block[ROWS] - 1)) | (column & (block[COLUMNS] - 1))) == 0
+            offset, live = self._element(part, patch, row, column)
+            isa.store(self._byte(offset), code, max(self.bits, 8), live & leads)
+
+        codes = fragments.each(lambda x: convert.encode(self._poisoned(x), self.access.dtype), values)
+        if isinstance(codes, fragments.PerBlock) and codes.block == self.access.layout.block and self.bits >= 8:
+            return store(*codes.corner, codes.value)
+        codes = fragments.full(codes)
         if self.bits == 4:
             block[self.access.pack_axis] = 2
             if self.access.pack_axis == ROWS:
@@ -111,13 +120,10 @@ class TensorIO:
             else:
                 neighbours = fragments.build(fragments.SHAPE, lambda r, c: codes[r, c ^ 1])
             codes = fragments.each(lambda low, high: low | (high << 4), codes, neighbours)
-        strip_row = patch.row - self._tile.group_start
-        leads = (((strip_row + lane_row()) & (block[ROWS] - 1)) | (lane_column() & (block[COLUMNS] - 1))) == 0
         for r, row in enumerate(ROW_STEPS):
             for c, column in enumerate(COLUMN_STEPS):
                 if row % block[ROWS] == 0 and column % block[COLUMNS] == 0:
-                    offset, live = self._element(part, patch, lane_row() + row, lane_column() + column)
-                    isa.store(self._byte(offset), codes[r, c], max(self.bits, 8), live & leads)
+                    store(lane_row() + row, lane_column() + column, codes[r, c])
 
     @property
     def line_bytes(self) -> int:

@@ -6,49 +6,62 @@ from typing import Any
 from cutlass import Int32, Int64
 
 from ...formats.dtypes import BF16, BITS, E8M0, FP4
-from ...formats.layouts import ATOM_BLOCKS, ATOM_BYTES, Atoms, Position
+from ...formats.layouts import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, Atoms, Position
 from . import convert
 from . import instructions as isa
-from .dsl import Scalar, greatest, instruction, least, ptx, quotient, select
-from .loaders import GATHER_THREADS, Issue, read_strip
+from .dsl import Scalar, greatest, instruction, least, ptx, quotient, select, when
+from .loaders import Issue, read_strip
 from .plan import ATOM, LINE_BYTES
 from .scheduler import Tile
 from .swapped_plan import SwappedPlan
 
 _FP4_BIAS = 0x7E807E80  # 2^126, twice.
 _pick_bytes, _dot_bytes = instruction("prmt.b32", Int32), instruction("dp4a.u32.u32", Int32)
+_bit_mask = instruction("bmsk.clamp.b32", Int32)
 _multiply, _multiply_add, _larger = (instruction(f"{name}.bf16x2", Int32) for name in ("mul", "fma.rn", "max"))
 
 
 def begin_scales(plan: SwappedPlan, args: Mapping[str, Any], tile: Tile) -> Issue:
-    """Each thread copies a row's scales, four to a word. Those past the depth may hold NaN, and arrive as zeros."""
+    """Copies the atoms that hold the tile's scales, as far as there are any."""
     assert plan.b.scales
-    block, height, thread = plan.b.scales.block, plan.config.tile_n, isa.thread_index()
+    (across, deep), line_bytes, first = plan.scale_atoms, args["b.scales.down"], plan.first_b_row(tile.column)
     base = args["b.scales"] + Int64(tile.group) * args["b.scales.between"]
     if plan.b.indirect:
         base = isa.load(args["b.scales"] + Int64(tile.group) * 8, 64)
-    lines = []
-    for line in range(0, height, GATHER_THREADS):
-        row = plan.first_b_row(tile.column) + line + thread
-        if plan.pairing == "halves":
-            row = row + select(line + thread < height // 2, 0, Int32(args["columns"]) - height // 2)
-        first = Atoms((1, block)).offset(Position(Int64(row), 0, 0, 0, 0), (args["b.scales.down"], ATOM_BYTES, 0))
-        blocks = select(row < Int32(args["b.rows"]), quotient(tile.depth_end + (block - 1), block), 0)
-        lines.append((line, base + first, blocks))
+    rows = [first + ATOM_ROWS * atom for atom in range(across)]
+    end, atom_depth = Int32(args["b.rows"]), ATOM_BLOCKS * plan.b.scales.block
+    if plan.pairing == "halves":
+        second = first + Int32(args["columns"])
+        rows, end = [first, second, second + ATOM_ROWS], least(second + plan.tile_columns, end)
+    lines = [(base + Int64(quotient(row, ATOM_ROWS)) * line_bytes, (row & -ATOM_ROWS) < end) for row in rows]
 
     def issue(shared: Scalar, depth: Scalar, barrier: Scalar) -> None:
-        for word in range(plan.scale_bytes // (height * ATOM_BLOCKS)):
-            passed = (quotient(depth, block * ATOM_BLOCKS) + word) * ATOM_BLOCKS
-            for line, first, blocks in lines:
-                source, live = first + Int64(passed * (ATOM_BYTES // ATOM_BLOCKS)), blocks - passed
-                target = shared + (word * height + line + thread) * 4
-                isa.copy_word_async(target, source, live_bytes=greatest(least(live, ATOM_BLOCKS), 0))
+        passed = quotient(depth, atom_depth) * ATOM_BYTES
+        size = least(Int32(line_bytes) - passed, deep * ATOM_BYTES)
+        with when(isa.elected()):
+            ptx("mbarrier.expect_tx.shared::cta.b64 [$0], $1;", barrier, size * sum(Int32(live) for _, live in lines))
+            for number, (line, live) in enumerate(lines):
+                with when(live):
+                    isa.copy_bulk(shared + number * deep * ATOM_BYTES, line + Int64(passed), size, barrier)
 
     return issue
 
 
+def _locate_scales(plan: SwappedPlan, tile: Tile, row: Scalar, below: int, columns: Scalar) -> Scalar:
+    """Where among a stage's scales those of the tile's weight row `row + below` start."""
+
+    def place(row: Scalar) -> Scalar:
+        return Atoms().offset(Position(row, 0, 0, 0, 0), (plan.scale_atoms[1] * ATOM_BYTES, 0, 0))
+
+    if plan.pairing != "halves":  # The two have no bit in common, so one register serves all of a lane's rows.
+        return place(row) + place(below)
+    second = row >= plan.tile_columns
+    start = (tile.column + select(second, columns, 0)) & (ATOM_ROWS - 1)
+    return place(start + row + below + select(second, ATOM_ROWS - plan.tile_columns, 0))
+
+
 def fill_table(table: Scalar, byte: Scalar) -> None:
-    """One thread for each byte. Looking a pair up takes two instructions, and working it out takes six."""
+    """One thread for each byte. Looking a pair up takes two instructions, and working it out takes five."""
     pair = convert.recode_pair(byte, FP4, BF16)
     for piece in range(8):
         isa.store_shared(table + byte * LINE_BYTES + ((byte + piece) & 7) * 16, [pair] * 4)
@@ -56,8 +69,8 @@ def fill_table(table: Scalar, byte: Scalar) -> None:
 
 def _fp4_pair(word: Scalar, byte: Scalar) -> Scalar:
     """Each nibble moves to the foot of a bf16's exponent, which reads as 2^-126 of its value, subnormal or not."""
-    nibbles = (_pick_bytes(word, 0, byte + 0x4440) * 0x40040) & 0x03C003C0
-    return _multiply((nibbles * 65) & (0x81C081C0 - 2**32), _FP4_BIAS)
+    nibbles = _pick_bytes(word * 16, word, byte * 0x1111 + 0xC480)  # Each in a byte's top, with its sign above.
+    return _multiply((nibbles * 4) & (0x81C081C0 - 2**32), _FP4_BIAS)
 
 
 def _scale_pair(word: Scalar, upper: int, dtype: str) -> Scalar:
@@ -76,25 +89,32 @@ def _times_half(pair: Scalar, factors: Scalar, half: int) -> Scalar:
 
 
 class WeightReader:
-    """For stage `index`, which is a tile's stage `number`, and a warp whose first strip of weights starts at `row`."""
+    """For one tile, and a warp whose strips of weights start at `row` plus each of `offsets`."""
 
-    def __init__(self, plan: SwappedPlan, base: Scalar, index: Scalar, number: Scalar, row: Scalar) -> None:
-        self._plan, self._row, self._bits, lane = plan, row, BITS[plan.b.dtype], isa.lane_index()
-        self._stage = base + index * plan.stage_bytes + plan.panels * plan.config.tile_m * LINE_BYTES
+    def __init__(
+        self, plan: SwappedPlan, args: Mapping[str, Any], tile: Tile, base: Scalar, row: Scalar, offsets: Sequence[int]
+    ) -> None:
+        self._plan, self._depth, self._base, self._row, self._offsets = plan, tile.depth_end, base, row, offsets
+        self._bits, lane = BITS[plan.b.dtype], isa.lane_index()
         self._quarter, own = lane & 3, row + (lane >> 2)
         self._line = isa.swizzled(own * plan.line_bytes + self._quarter * 2 * (self._bits == 8), plan.line_bytes)
         self._table = base + plan.table_offset + lane * 4
-        self._scales, self._scale_bits = base + plan.scales_offset + index * plan.scale_bytes + own * 4, 32
-        if plan.b.scales and plan.tile_depth < ATOM_BLOCKS * plan.b.scales.block:  # Two stages share a word.
-            self._scales, self._scale_bits = self._scales + (number & 1) * 2, 16
+        held = [offset + lower for offset in offsets for lower in (0, 8)]
+        self._scale_places = {at: _locate_scales(plan, tile, own, at, Int32(args["columns"])) for at in held}
+
+    def open(self, index: Scalar, number: Scalar) -> None:
+        """Turns to stage `index`, which is the tile's stage `number`."""
+        plan, self._number = self._plan, number
+        self._stage = self._base + index * plan.stage_bytes + plan.panels * plan.config.tile_m * LINE_BYTES
+        self._scales = self._base + plan.scales_offset + index * plan.scale_bytes
         self._loaded: dict[tuple[str, int, int], list[Scalar]] = {}
 
-    def read(self, offsets: Sequence[int], steps: Sequence[int]) -> list[list[list[Scalar]]]:
-        """For each step of 16 in depth and each strip, the MMA's four registers."""
+    def read(self, step: int) -> list[list[Scalar]]:
+        """The MMA's four registers for each strip, at that step of 16 into the stage's depth."""
         if self._bits == 16:
-            return [[read_strip(self._stage, self._plan.b, self._row + at, k, 8) for at in offsets] for k in steps]
-        places = [(row, further) for further in range(2) for row in (0, 8)]
-        return [[[self._scaled(at + row, k, further) for row, further in places] for at in offsets] for k in steps]
+            return [read_strip(self._stage, self._plan.b, self._row + at, step, 8) for at in self._offsets]
+        places = [(lower, further) for further in range(2) for lower in (0, 8)]
+        return [[self._scaled(at + lower, step, further) for lower, further in places] for at in self._offsets]
 
     def _once(self, key: tuple[str, int, int], address: Scalar, bits: int, count: int) -> list[Scalar]:
         if key not in self._loaded:
@@ -112,10 +132,19 @@ class WeightReader:
         # A dot product of bytes picks this lane's and multiplies it by the table's stride.
         return isa.load_shared(_dot_bytes(word, Int32(LINE_BYTES) << self._quarter * 8, self._table))[0]
 
+    def _scale_word(self, at: int, atom: int, block: int) -> Scalar:
+        """Four scales of a row. Those past the depth may hold NaN, and are cleared."""
+        per_stage, address = self._plan.tile_depth // block, self._scales + self._scale_places[at] + atom * ATOM_BYTES
+        if per_stage < ATOM_BLOCKS:  # Two stages share a word.
+            address = address + (self._number & 1) * per_stage
+        (word,) = self._once(("scales", at, atom), address, 8 * min(per_stage, ATOM_BLOCKS), 1)
+        live = quotient(self._depth + (block - 1), block) - self._number * per_stage - atom * ATOM_BLOCKS
+        return word & _bit_mask(0, 8 * greatest(live, 0))
+
     def _scaled(self, at: int, step: int, further: int) -> Scalar:
-        scales, height = self._plan.b.scales, self._plan.config.tile_n
+        scales = self._plan.b.scales
         assert scales
-        index, place = divmod(step * 16 // scales.block, ATOM_BLOCKS)
-        (word,) = self._once(("scales", at, index), self._scales + (at + index * height) * 4, self._scale_bits, 1)
-        pair = _times_half(self._unscaled(at, step, further), _scale_pair(word, place // 2, scales.dtype), place % 2)
+        atom, place = divmod(step * 16 // scales.block, ATOM_BLOCKS)
+        factors = _scale_pair(self._scale_word(at, atom, scales.block), place // 2, scales.dtype)
+        pair = _times_half(self._unscaled(at, step, further), factors, place % 2)
         return convert.recode_pair(pair, BF16, self._plan.a.dtype)
