@@ -59,8 +59,13 @@ def _forward(call: Call) -> None:
     p.combine(results, "places", top_k, p.view("y", (tokens, down.sizes[0])))
 
 
+def _passing_rows(p: Pass, name: str, rows: int, width: int) -> View:
+    """The backward pass needs these one after another, so they share memory. XLA sees to that itself."""
+    return p.temporary(name if p.call.functional else f"rows.{width}", rows, width)
+
+
 def _sorted_copy(p: Pass, tokens: View, rows: int) -> View:
-    copy = p.temporary(f"{tokens.buffer}.sorted", rows, tokens.shape[1])
+    copy = _passing_rows(p, f"{tokens.buffer}.sorted", rows, tokens.shape[1])
     p.combine(p.compact_copy(tokens, f"{tokens.buffer}.compact"), "sources", 1, copy)
     return copy
 
@@ -98,7 +103,7 @@ def _backward(call: Call) -> None:
         sorted_x = Operand(_sorted_copy(p, x, rows)) if wide else Operand(x, gather="sources")
         p.weight_gradient(up, Operand(pre_gradient), sorted_x, rows)
     if "x" in p.wanted:
-        x_rows = p.temporary("grad.x_rows", rows, x.shape[1])
+        x_rows = _passing_rows(p, "grad.x_rows", rows, x.shape[1])
         p.input_gradient(pre_gradient, up, x_rows)
         p.combine(x_rows, "places", top_k, p.view(p.gradient("x"), x.shape[:2]))
 

@@ -1,6 +1,6 @@
 """The rings in shared memory that join a cluster's roles: operand stages, tile records, and claims on work."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from cutlass import Int32, cute
 
@@ -193,3 +193,23 @@ class Stages:
         laps = quotient(total, self.count)
         self._parity.set(self._parity.get() ^ (laps & 1))
         self.index.set(total - laps * self.count)
+
+
+class Loan:
+    """A stage for the epilogue to store through. The producer hands it over unfilled, once all have read it."""
+
+    def __init__(self, stages: Stages, await_stores: Callable[[Scalar], None]) -> None:
+        self._stages, self._await_stores, self._index = stages, await_stores, Var(-1)
+
+    def take(self) -> Scalar:
+        self.give_back()
+        self._stages.await_full()
+        self._index.set(self._stages.index.get())
+        self._stages.advance()
+        return self._index.get()
+
+    def give_back(self, due: Scalar = True) -> None:
+        due = (self._index.get() >= 0) & due
+        self._await_stores(due)
+        self._stages.release(self._index.get(), due)
+        self._index.set(select(due, -1, self._index.get()))

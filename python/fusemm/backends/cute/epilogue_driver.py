@@ -77,9 +77,8 @@ class EpilogueDriver:
         tile_columns: int,
     ) -> None:
         self.plan, self.staging, self.args, self.warp, self.tile_columns = plan, staging, args, warp, tile_columns
-        self._shared, self.store_slots = shared, shared + warp * staging.store_bytes(plan)
-        load_slots = shared + warps * staging.store_bytes(plan) + warp * staging.loads * plan.load_bytes
-        self.exchange = shared + warps * staging.warp_bytes(plan)
+        self.store_memory, self.exchange = shared, shared + warps * staging.warp_bytes(plan)
+        load_slots = self.exchange - (warps - warp) * staging.loads * plan.load_bytes
         self.loads = CopiedLoads(plan, load_slots, staging.loads) if plan.staged_loads else None
         if plan.staged_loads and all(f"{name}.load" in args for name, _ in plan.staged_loads):
             arrivals = self.exchange + warps * EXCHANGE_BYTES * plan.exchanges + warp * staging.loads * 8
@@ -90,11 +89,14 @@ class EpilogueDriver:
         """Starts the tile's loads. The warp's strips lie `strip_row` into each atom. Returns the rest of the work."""
         return _TileEpilogue(self, tile, atom_rows, strip_row).finish
 
-    def borrow_slots(self, first_warp: Scalar) -> Scalar:
-        """The store slots from that warp's on. They are free between tiles, once each owner has called this."""
+    def slots_of(self, warp: Scalar) -> Scalar:
+        """A mainloop that lends the memory sets `store_memory` for each tile."""
+        return self.store_memory + warp * self.staging.store_bytes(self.plan)
+
+    def await_slots(self, wanted: Scalar = True) -> None:
+        """Until this warp's stores have left them."""
         if self.uses_tma:
-            ptx("cp.async.bulk.wait_group.read 0;")
-        return self._shared + first_warp * self.staging.store_bytes(self.plan)
+            ptx(isa.guarded("cp.async.bulk.wait_group.read 0;", 0), wanted)
 
     def close(self) -> None:
         if self.uses_tma:
@@ -129,8 +131,7 @@ class _TileEpilogue:
         return Patch(self.tile, row, self.tile.column + run * RUN)
 
     def finish(self, fetch: Fetch) -> None:
-        if self.driver.uses_tma:  # Slots restart with each tile.
-            ptx("cp.async.bulk.wait_group.read 0;")
+        self.driver.await_slots()  # They restart with each tile.
         for atom, row in enumerate(self.atom_rows):
             with when(self.tile.row + row < self.tile.row_end):
                 self._run_strip(atom, fetch)
@@ -193,7 +194,7 @@ class _TileEpilogue:
         self, patch: Patch, number: Scalar, batch: Mapping[Sink, int], words: Mapping[Sink, list[Scalar]]
     ) -> None:
         driver, slots = self.driver, self.driver.staging.stores
-        slot = driver.store_slots + remainder(number, slots) * self.plan.slot_bytes
+        slot = driver.slots_of(driver.warp) + remainder(number, slots) * self.plan.slot_bytes
         # TMA clips at a tensor's edge only, so a patch that crosses a group's or a half's edge is stored by hand.
         whole = (patch.row + STRIP <= self.tile.row_end) & (patch.column + RUN <= Int32(driver.args["columns"]))
         for by_tma in branches(whole) if driver.uses_tma else [False]:

@@ -16,7 +16,7 @@ from cutlass import Int32, cute
 
 from . import instructions as isa
 from . import tma, wgmma
-from .barriers import Records, Stages, Tickets
+from .barriers import Loan, Records, Stages, Tickets
 from .dsl import Scalar, Var, branches, greatest, loop, ptx, quotient, select, shared_base, when
 from .epilogue_driver import EpilogueDriver
 from .fragments import Fragment, from_accumulator
@@ -146,6 +146,8 @@ class HopperGemm:
             tickets.claim()
             for step in loop(early, count):
                 self._fill_stage(sides, stages, step, warp)
+            if config.lends:
+                self._fill_stage([], stages, 0, warp)
         records.publish(None)
         stages.drain()
 
@@ -153,15 +155,18 @@ class HopperGemm:
         plan, warpgroup, shared = self.plan, warp >> 2, shared_base() + self.plan.epilogue_offset
         columns = self.footprint.epilogue_columns
         driver = EpilogueDriver(plan.epilogue, plan.staging, args, shared, warp, CONSUMER_WARPS, columns)
+        loan = Loan(stages, driver.await_slots) if self.config.lends else None
         if self.config.pingpong:
             with when(warpgroup == 1):
                 isa.arrive_threads(_TURN_BARRIER, _CONSUMER_THREADS)
         for tile in records.each():
             for mine in branches(records.turn == warpgroup) if self.config.pingpong else [True]:
                 if mine:
-                    self._work(tile, stages, driver, warp)
+                    self._work(tile, stages, driver, warp, loan)
                 else:
                     stages.skip(self._stage_count(tile))
+        if loan:
+            loan.give_back()
         driver.close()
 
     def _live_atoms(self, tile: Tile, atom_rows: list[Scalar]) -> Iterator[int]:
@@ -180,30 +185,40 @@ class HopperGemm:
         if self.config.pingpong:
             isa.arrive_threads(_TURN_BARRIER + 1 - (warp >> 2), _CONSUMER_THREADS, last)
 
-    def _work(self, tile: Tile, stages: Stages, driver: EpilogueDriver, warp: Scalar) -> None:
+    def _work(self, tile: Tile, stages: Stages, driver: EpilogueDriver, warp: Scalar, loan: Loan | None) -> None:
         config = self.config
         # Sharing a tile, the warpgroups take alternate atoms, so that a short tile still occupies both.
         atom_rows = [ATOM * (atom if config.pingpong else 2 * atom + (warp >> 2)) for atom in range(config.atoms)]
         finish = driver.begin(tile, atom_rows, (warp & 3) * STRIP)
         accumulators = [[Var(0.0) for _ in range(config.tile_n // 2)] for _ in atom_rows]
         for live in self._live_atoms(tile, atom_rows):
-            self._multiply(tile, stages, accumulators[:live], atom_rows[:live], warp)
+            self._multiply(tile, stages, accumulators[:live], atom_rows[:live], warp, loan)
+        if loan:
+            driver.store_memory = shared_base() + loan.take() * config.stage_bytes
 
         def fetch(atom: int, run: int, side: int) -> Fragment:
             index = self.plan.accumulator_run(run, side)
             return from_accumulator([cell.get() for cell in accumulators[atom][16 * index : 16 * index + 16]])
 
         finish(fetch)
+        if loan and self.plan.copies:  # One lane gives the stage back, and other threads then write what all have used.
+            isa.sync_warpgroup(warp)
 
     def _multiply(
-        self, tile: Tile, stages: Stages, accumulators: list[list[Var]], atom_rows: list[Scalar], warp: Scalar
+        self,
+        tile: Tile,
+        stages: Stages,
+        accumulators: list[list[Var]],
+        rows: list[Scalar],
+        warp: Scalar,
+        loan: Loan | None,
     ) -> None:
         plan, config = self.plan, self.config
         overlapped = bool(accumulators) and not plan.promotes
-        a_start = isa.settled(wgmma.descriptor(shared_base() + (atom_rows or [0])[0] * LINE_BYTES, plan.a))
+        a_start = isa.settled(wgmma.descriptor(shared_base() + (rows or [0])[0] * LINE_BYTES, plan.a))
         b_start = isa.settled(wgmma.descriptor(shared_base() + config.tile_m * LINE_BYTES, plan.b))
         apart = ATOM * (1 if config.pingpong else 2) * LINE_BYTES >> 4
-        a_starts = [a_start + atom * apart for atom in range(len(atom_rows))]
+        a_starts = [a_start + atom * apart for atom in range(len(rows))]
         partials = [[Var(0.0) for _ in accumulator] for accumulator in accumulators] if plan.promotes else accumulators
         previous, count = Var(Int32(0)), self._stage_count(tile)
 
@@ -218,6 +233,8 @@ class HopperGemm:
             self._await_stage(stages, warp, first=step == 0, last=step == count - 1)
             if accumulators:
                 issue(overwrite=plan.promotes)
+            if loan:  # By now the last tile's stores have had a stage's time to drain.
+                loan.give_back(step == 1)
             if overlapped:
                 stages.release(previous.get(), step > 0)
                 previous.set(stages.index.get())

@@ -71,7 +71,7 @@ def sync_warp() -> None:
 
 
 def sync_threads(barrier: Scalar, threads: int, live: Scalar = True) -> None:
-    ptx(_guarded(f"bar.sync $0, {threads};", 1), barrier, live)
+    ptx(guarded(f"bar.sync $0, {threads};", 1), barrier, live)
 
 
 def sync_warpgroup(warp: Scalar) -> None:
@@ -96,10 +96,10 @@ def set_registers(count: int) -> None:
 
 
 def arrive_threads(barrier: Scalar, threads: int, live: Scalar = True) -> None:
-    ptx(_guarded(f"bar.arrive $0, {threads};", 1), barrier, live)
+    ptx(guarded(f"bar.arrive $0, {threads};", 1), barrier, live)
 
 
-def _guarded(instruction: str, condition_operand: int) -> str:
+def guarded(instruction: str, condition_operand: int) -> str:
     return f"{{ .reg .pred p; setp.ne.s32 p, ${condition_operand}, 0; @p {instruction} }}"
 
 
@@ -107,23 +107,23 @@ def load(address: Scalar, bits: int = 32, live: Scalar = True) -> Scalar:
     """Zero-extended bits from global memory; 0 without a read unless `live`."""
     if bits == 64:
         return ptx("ld.global.b64 $0, [$1];", address, out=Int64)
-    return ptx(_guarded(f"ld.global.{_ACCESS[bits]} $0, [$1];", 2), address, live, update=[Int32(0)])[0]
+    return ptx(guarded(f"ld.global.{_ACCESS[bits]} $0, [$1];", 2), address, live, update=[Int32(0)])[0]
 
 
 def store(address: Scalar, value: Scalar, bits: int = 32, live: Scalar = True) -> None:
-    ptx(_guarded(f"st.global.{_ACCESS[bits]} [$0], $1;", 2), address, value, live)
+    ptx(guarded(f"st.global.{_ACCESS[bits]} [$0], $1;", 2), address, value, live)
 
 
 def prefetch(address: Scalar, live: Scalar) -> None:
-    ptx(_guarded("prefetch.global.L1 [$0];", 1), address, live)
+    ptx(guarded("prefetch.global.L1 [$0];", 1), address, live)
 
 
 def load_vector(address: Scalar, live: Scalar = True) -> list[Scalar]:
-    return ptx(_guarded(f"ld.global.v4.b32 {registers(0, 4)}, [$4];", 5), address, live, update=[Int32(0)] * 4)
+    return ptx(guarded(f"ld.global.v4.b32 {registers(0, 4)}, [$4];", 5), address, live, update=[Int32(0)] * 4)
 
 
 def store_vector(address: Scalar, words: Sequence[Scalar], live: Scalar = True) -> None:
-    ptx(_guarded(f"st.global.v4.b32 [$0], {registers(1, 4)};", 5), address, *words, live)
+    ptx(guarded(f"st.global.v4.b32 [$0], {registers(1, 4)};", 5), address, *words, live)
 
 
 def raise_maximum(address: Scalar, magnitude: Scalar) -> None:

@@ -126,12 +126,14 @@ class Staging:
     stores: int
     rolled: bool = True  # Runs are a loop, so that a long formula fits the instruction cache.
     borrowed: int = 0  # The least bytes of a warp's store slots, for a mainloop that uses them between tiles.
+    in_stage: bool = False  # The store slots lie in a stage that the mainloop lends.
 
     def store_bytes(self, epilogue: EpiloguePlan) -> int:
         return max(self.stores * epilogue.slot_bytes, self.borrowed)
 
     def warp_bytes(self, epilogue: EpiloguePlan) -> int:
-        return self.loads * epilogue.load_bytes + self.store_bytes(epilogue)
+        """Of the epilogue's own memory."""
+        return self.loads * epilogue.load_bytes + (0 if self.in_stage else self.store_bytes(epilogue))
 
     def total_bytes(self, epilogue: EpiloguePlan, warps: int) -> int:
         barriers = 8 * self.loads * bool(epilogue.staged_loads)
@@ -165,6 +167,7 @@ class Config:
     walk: int = ROWS  # The axis along which a cluster's two tiles usually lie.
     swapped: bool = False  # The weights are the MMA's rows; `tile_m` still counts tokens.
     stages: int = MAX_STAGES  # At most.
+    lends: bool = False  # A stage to each epilogue, for a tile whose stages leave no room to store through.
 
     @property
     def atoms(self) -> int:
@@ -239,11 +242,13 @@ class GemmPlan:
         return min(self._spare_bytes(self._staging(1)) // self.bytes_per_stage, self.config.stages)
 
     def _staging(self, stores: int) -> Staging:
-        return Staging(_LOAD_DEPTH, stores, self.epilogue.heavy)
+        return Staging(_LOAD_DEPTH, stores, self.epilogue.heavy, in_stage=self.config.lends)
 
     @property
     def staging(self) -> Staging:
         """Whatever the stages leave lets more stores drain behind the next tile's MMAs."""
+        if self.config.lends:
+            return self._staging(self.stage_bytes // (CONSUMER_WARPS * (self.epilogue.slot_bytes or _SLOT_BYTES)))
         options = map(self._staging, (4, 3, 2, 1))
         return next(s for s in options if self._spare_bytes(s) >= self.stages * self.bytes_per_stage)
 
@@ -274,8 +279,10 @@ class GemmPlan:
         config = self.config
         if config.atoms < 1 or config.tile_m % ATOM:
             return "the tile is not made of whole MMAs"
+        if config.lends and config.pingpong:
+            return "only warpgroups that share a tile can borrow a stage"
         if config.atoms * config.tile_n // 2 * (1 + self.promotes) > (128 if self.epilogue.heavy else 192):
             return "the accumulator does not fit in registers"
-        if self.stages < 3:
-            return "fewer than three stages fit in shared memory"
+        if self.stages - config.lends < 3:
+            return "fewer than three stages are left in shared memory"
         return self.layout_objection()

@@ -13,7 +13,7 @@ from cutlass import Int32
 
 from . import instructions as isa
 from . import wgmma
-from .barriers import Records, Stages
+from .barriers import Loan, Records, Stages
 from .dsl import Scalar, Var, as_bits, as_float, loop, select, shared_base
 from .epilogue_driver import EpilogueDriver
 from .fragments import Fragment, from_accumulator
@@ -55,7 +55,7 @@ class SwappedGemm(HopperGemm):
             isa.sync_threads(_TABLE_BARRIER, CONSUMER_WARPS * isa.WARP)
         super()._consume(args, records, stages, warp)
 
-    def _work(self, tile: Tile, stages: Stages, driver: EpilogueDriver, warp: Scalar) -> None:
+    def _work(self, tile: Tile, stages: Stages, driver: EpilogueDriver, warp: Scalar, loan: Loan | None) -> None:
         plan, config, strip = self.plan, self.config, warp & 3
         column = (warp >> 2) * driver.tile_columns
         atom_rows: list[Scalar] = list(range(0, config.tile_m, ATOM))
@@ -117,7 +117,8 @@ class SwappedGemm(HopperGemm):
         move as 16 bytes. Their place, 8 w + (w ^ t), is free of bank conflicts both ways.
         """
         lane, strip, strips = isa.lane_index(), warp & 3, min(self.config.tile_m, ATOM) // STRIP
-        memory = driver.borrow_slots(warp & 4)
+        driver.await_slots()
+        memory = driver.slots_of(warp & 4)
         eighth, pairs = lane >> 2, [(lane & 3) * 2 + odd for odd in range(2)]
         targets = [memory + strip * 1024 + (eighth * 8 + (eighth ^ token)) * 16 for token in pairs]
         sources = [memory + (strip & (strips - 1)) * 4096 + (weight * 8 + (weight ^ eighth)) * 16 for weight in pairs]
