@@ -31,7 +31,7 @@ CONFIGS = (
     Config(64, 256, pingpong=True),
     Config(64, 128, pingpong=True),
     Config(64, 64, pingpong=True),
-    Config(256, 192, pingpong=False, walk=COLUMNS, lends=True),
+    Config(256, 192, pingpong=False, lends=True),
     Config(128, 256, pingpong=False),
     Config(128, 192, pingpong=False),
     Config(128, 128, pingpong=False),

@@ -68,20 +68,22 @@ def encode_pair(low: Scalar, high: Scalar, dtype: str) -> Scalar:
     return ptx(text, low, high, out=Int32, pure=True)
 
 
-def decode_pair(codes: Scalar, dtype: str) -> Any:
+def decode_pair(codes: Scalar, dtype: str, half: int = 0) -> Any:
+    """Of a word of FP8, either `half`."""
     if dtype == BF16:
         return as_float(codes << 16), as_float(codes & -0x10000)
     if not _instruction_type(dtype):
+        codes = codes >> 16 * half
         return decode(codes & ((1 << BITS[dtype]) - 1), dtype), decode(codes >> BITS[dtype], dtype)
     if dtype != F16:
-        text = f"{{ .reg .b16 t; cvt.u16.u32 t, $1; cvt.rn.f16x2.{_instruction_type(dtype)} $0, t; }}"
+        text = f"{{ .reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; cvt.rn.f16x2.{_instruction_type(dtype)} $0, h{half}; }}"
         codes = ptx(text, codes, out=Int32, pure=True)
     text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
     return ptx(text, codes, out=(Float32, Float32), pure=True)
 
 
-def recode_pair(codes: Scalar, dtype: str, wanted: str) -> Scalar:
+def recode_pair(codes: Scalar, dtype: str, wanted: str, half: int = 0) -> Scalar:
     if dtype == wanted:
         return codes
-    low, high = decode_pair(codes, dtype)
+    low, high = decode_pair(codes, dtype, half)
     return encode_pair(low, high, wanted)

@@ -59,7 +59,8 @@ class Product:
         ]
         if self._mainloop == BLACKWELL and _blackwell_takes_scales(step, a, b):
             self._supplies = [Supply.packed(a), Supply.packed(b)]
-        self._swapped_supplies = [self._supplies[0], Supply.packed(b) if scaled_along_depth(b) else self._supplies[1]]
+        packed = [self._supplies[0].beside(Supply.packed(b)), Supply.packed(b)]
+        self._swapped_supplies = packed if scaled_along_depth(b) else self._supplies
 
     @property
     def can_claim_tiles(self) -> bool:

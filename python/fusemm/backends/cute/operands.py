@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from ...engine.program import Operand, Problem, Tiles, View
-from ...formats.dtypes import BITS, E5M3, HALF
+from ...formats.dtypes import BITS, E5M3, FP8, HALF
 from ...formats.layouts import COLUMNS, ROWS, Atoms, round_up
 from ...formula.record import Formula, Part
 from ...formula.values import leaf, round_to
@@ -32,6 +32,7 @@ class Supply:
     dtype: str
     axis: int = COLUMNS  # The contiguous one.
     copied: bool = False
+    shuffled: bool = False
 
     @classmethod
     def packed(cls, operand: Operand) -> "Supply":
@@ -52,7 +53,7 @@ class Supply:
     def source(self) -> Source:
         values, scales, gather = self.operand.values, self.operand.scales, self.operand.gather is not None
         if self.copied:
-            return Source(self.dtype, self.axis == COLUMNS, gather=gather)
+            return Source(self.dtype, self.axis == COLUMNS, gather=gather, shuffled=self.shuffled)
         applied = Scales(scales.dtype, scales.layout.block[COLUMNS]) if scales else None
         return Source(self.dtype, self.axis == COLUMNS, values.indirect, gather, applied)
 
@@ -61,6 +62,12 @@ class Supply:
         values = self.operand.values
         usual = scaled_along_depth(self.operand) and self.axis == COLUMNS and self.dtype in HALF
         return usual and not (split or values.indirect or values.shape[COLUMNS] % 8) and prod(values.shape) < 2**33
+
+    def beside(self, weights: "Supply") -> "Supply":
+        """For tokens that meet packed weights. Those that are expanded anyway can be shuffled at no cost."""
+        both_fp8 = {self.operand.values.dtype, weights.dtype} <= {*FP8}
+        whole = self.operand.values.shape[COLUMNS] % 16 == 0
+        return replace(self, shuffled=both_fp8 and whole and self.only_expands(split=False))
 
     def _along_rows(self, view: View) -> View:
         """With the contiguous axis second, or back."""

@@ -154,6 +154,7 @@ class Source:
     indirect: bool = False
     gather: bool = False
     scales: Scales | None = None  # Applied in the mainloop.
+    shuffled: bool = False  # Each 16 of depth hold their even pairs first, to meet FP8 weights read as whole words.
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,7 @@ class ExpandRows(Flat):
     dtype: str
     scales: Scales
     wanted: str
+    shuffled: bool
 
     def run(self, args: Mapping[str, Any]) -> None:
         isa.await_earlier_kernels()
@@ -145,8 +146,11 @@ class ExpandRows(Flat):
             bits, strides = BITS[self.dtype], (args["scales.down"], ATOM_BYTES, args["scales.between"])
             code = isa.load(args["scales"] + Atoms((1, self.scales.block)).offset(at, strides), 8)
             source = args["values"] + (STRIDED.offset(at, (args["down"], 1, args["between"])) * bits >> 3)
-            words = [isa.load(source + 4 * word) for word in range(bits // 4)]
-            codes = [(word >> shift) & (4**bits - 1) for word in words for shift in range(0, 32, 2 * bits)]
+            if self.shuffled:
+                codes = [(word >> (column & 8) * 2) & 0xFFFF for word in isa.load_vector(source & -16)]
+            else:
+                words = [isa.load(source + 4 * word) for word in range(bits // 4)]
+                codes = [(word >> shift) & (4**bits - 1) for word in words for shift in range(0, 32, 2 * bits)]
             scale, pairs = convert.decode(code, self.scales.dtype), (convert.decode_pair(x, self.dtype) for x in codes)
             results = [convert.encode_pair(low * scale, high * scale, self.wanted) for low, high in pairs]
             isa.store_vector(args["target"] + global_thread() * 16, results)

@@ -1,6 +1,6 @@
 """Brings weights from a stage into the registers of an MMA's first operand, expanding block-scaled ones exactly."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cutlass import Int32, Int64
@@ -11,7 +11,7 @@ from . import convert
 from . import instructions as isa
 from .dsl import Scalar, greatest, instruction, least, ptx, quotient, select, when
 from .loaders import Issue, read_strip
-from .plan import ATOM, LINE_BYTES
+from .plan import ATOM, LINE_BYTES, STRIP
 from .scheduler import Tile
 from .swapped_plan import SwappedPlan
 
@@ -76,7 +76,7 @@ def _fp4_pair(word: Scalar, byte: Scalar) -> Scalar:
 def _scale_pair(word: Scalar, upper: int, dtype: str) -> Scalar:
     """Two of a word's four scales, as bf16."""
     if dtype != E8M0:
-        return convert.recode_pair(word >> 16 * upper, dtype, BF16)
+        return convert.recode_pair(word, dtype, BF16, upper)
     powers = _pick_bytes(word, 0, 0x4342 if upper else 0x4140) << 7
     powers = _larger(powers, 0x00400040)  # Code 0 is 2^-127.
     return _multiply_add(powers, 0, powers)  # Code 255 has read as infinity, and is NaN.
@@ -95,9 +95,11 @@ class WeightReader:
         self, plan: SwappedPlan, args: Mapping[str, Any], tile: Tile, base: Scalar, row: Scalar, offsets: Sequence[int]
     ) -> None:
         self._plan, self._depth, self._base, self._row, self._offsets = plan, tile.depth_end, base, row, offsets
-        self._bits, lane = BITS[plan.b.dtype], isa.lane_index()
+        # Through a shuffle, or what follows from it would be kept between tiles, spilled, and reloaded in each stage.
+        self._bits, lane = BITS[plan.b.dtype], isa.shuffle(isa.lane_index(), isa.lane_index())
         self._quarter, own = lane & 3, row + (lane >> 2)
-        self._line = isa.swizzled(own * plan.line_bytes + self._quarter * 2 * (self._bits == 8), plan.line_bytes)
+        line, byte = (row + (lane & 15), lane & 16) if plan.a.shuffled else (own, self._quarter * 2 * (self._bits == 8))
+        self._line = isa.swizzled(line * plan.line_bytes + byte, plan.line_bytes)
         self._table = base + plan.table_offset + lane * 4
         held = [offset + lower for offset in offsets for lower in (0, 8)]
         self._scale_places = {at: _locate_scales(plan, tile, own, at, Int32(args["columns"])) for at in held}
@@ -116,17 +118,22 @@ class WeightReader:
         places = [(lower, further) for further in range(2) for lower in (0, 8)]
         return [[self._scaled(at + lower, step, further) for lower, further in places] for at in self._offsets]
 
-    def _once(self, key: tuple[str, int, int], address: Scalar, bits: int, count: int) -> list[Scalar]:
+    def _once(self, key: tuple[str, int, int], load: Callable[..., list[Scalar]], *arguments: Scalar) -> list[Scalar]:
         if key not in self._loaded:
-            self._loaded[key] = isa.load_shared(address, bits, count)
+            self._loaded[key] = load(*arguments)
         return self._loaded[key]
 
     def _unscaled(self, at: int, step: int, further: int) -> Scalar:
+        if self._plan.a.shuffled:  # Shared memory is what limits large tiles, and this takes half of its time.
+            strip, piece = at & -STRIP, step & -2
+            address = self._stage + (self._line ^ (piece * 16)) + strip * self._plan.line_bytes
+            word = self._once(("values", strip, piece), isa.load_matrices, address)[step % 2 * 2 + at % STRIP // 8]
+            return convert.recode_pair(word, self._plan.b.dtype, BF16, further)
         piece = step * self._bits // 8
         address = self._stage + (self._line ^ (piece * 16)) + at * self._plan.line_bytes
         if self._bits == 8:
             return convert.recode_pair(isa.load_shared(address + 8 * further, 16)[0], self._plan.b.dtype, BF16)
-        word = self._once(("values", at, piece), address, 32, 4)[step % 2 * 2 + further]
+        word = self._once(("values", at, piece), isa.load_shared, address, 32, 4)[step % 2 * 2 + further]
         if further and self._plan.config.tile_m > ATOM:  # The MMAs leave shared memory time for half of the look-ups.
             return _fp4_pair(word, self._quarter)
         # A dot product of bytes picks this lane's and multiplies it by the table's stride.
@@ -137,7 +144,7 @@ class WeightReader:
         per_stage, address = self._plan.tile_depth // block, self._scales + self._scale_places[at] + atom * ATOM_BYTES
         if per_stage < ATOM_BLOCKS:  # Two stages share a word.
             address = address + (self._number & 1) * per_stage
-        (word,) = self._once(("scales", at, atom), address, 8 * min(per_stage, ATOM_BLOCKS), 1)
+        (word,) = self._once(("scales", at, atom), isa.load_shared, address, 8 * min(per_stage, ATOM_BLOCKS))
         live = quotient(self._depth + (block - 1), block) - self._number * per_stage - atom * ATOM_BLOCKS
         return word & _bit_mask(0, 8 * greatest(live, 0))
 
