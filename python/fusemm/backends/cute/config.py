@@ -47,10 +47,12 @@ class Costs(NamedTuple):
     least_step: float = 357
     load: float = 1.91  # Of 128 bytes, from L2.
     gathered_row: float = 5.04
-    gathered_depth: float = 1.56
-    swapped_token: float = 0.0229  # For each weight row, as are the next three.
+    gathered_depth: float = 1.0
+    gathered_step: float = 250
+    swapped_token: float = 0.0229  # For each weight row, as are the next four.
     swapped_16: float = 0.932
     swapped_8: float = 2.05
+    swapped_shuffled: float = 1.4
     swapped_4: float = 1.74
     swapped_step: float = 109
     element: float = 0.0078  # Of the epilogue.
@@ -74,13 +76,14 @@ def _step_cycles(plan: GemmPlan, rows: float, live_rows: float, costs: Costs) ->
     shared = (height if config.walk == COLUMNS or rows <= height else width * bits / 16 / narrow) * (config.cluster - 1)
     lines = height * narrow + width * bits / 16 - shared * narrow / 2 * (not plan.a.gather or config.walk == ROWS)
     if config.swapped:
-        expanding = {16: costs.swapped_16, 8: costs.swapped_8, 4: costs.swapped_4}[bits]
+        bytewise = costs.swapped_shuffled if plan.a.shuffled else costs.swapped_8
+        expanding = {16: costs.swapped_16, 8: bytewise, 4: costs.swapped_4}[bits]
         multiplying = costs.swapped_step + width * (expanding + costs.swapped_token * live_rows)
     else:
         multiplying = max(live_rows * width / 32 * narrow, costs.least_step)
     gathered = height * plan.a.gather + width * plan.b.gather
-    if plan.kind == "ragged_depth":
-        multiplying += costs.gathered_depth * gathered
+    if plan.kind == "ragged_depth" and gathered:
+        multiplying += costs.gathered_step + costs.gathered_depth * gathered
     fetching = costs.gathered_row * min(gathered, rows) * (plan.kind == "ragged_rows")
     return max(multiplying + costs.line * lines, costs.load * lines, fetching)
 

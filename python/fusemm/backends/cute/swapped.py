@@ -89,7 +89,7 @@ class SwappedGemm(HopperGemm):
         plan, panel_bytes = self.plan, self.config.tile_m * LINE_BYTES
         tokens, previous = isa.settled(wgmma.descriptor(shared_base(), plan.a)), Var(Int32(0))
         steps = plan.tile_depth // 16
-        group = 4 if steps >= 8 and plan.weight_atoms * self.config.tile_m <= 2 * ATOM else 2
+        group = 1 if plan.weight_atoms * self.config.tile_m > 2 * ATOM else min(steps // 2, 4)  # As registers allow.
         for number in loop(0, self._stage_count(tile)):
             index = stages.index.get()
             stages.await_full()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from ...formats.dtypes import BITS, FP4, HALF
 from ...formats.layouts import ATOM_BLOCKS, ATOM_ROWS, ceil_div
+from ...formula.record import RUN
 from .plan import ATOM, CONTROL_BYTES, LINE_BYTES, GemmPlan, Staging
 
 
@@ -67,7 +68,9 @@ class SwappedPlan(GemmPlan):
         return super()._spare_bytes(staging) - self.table_bytes
 
     def _staging(self, stores: int) -> Staging:
-        return replace(super()._staging(stores), borrowed=min(self.config.tile_m, ATOM) * 64)
+        """A warp covers half of the tile's columns. A loop over just two runs costs more than it saves."""
+        rolled = self.epilogue.heavy and self.tile_columns > 4 * RUN
+        return replace(super()._staging(stores), rolled=rolled, borrowed=min(self.config.tile_m, ATOM) * 64)
 
     def objection(self) -> str | None:
         config = self.config
