@@ -1,5 +1,6 @@
 """Runs each family of kernels under `compute-sanitizer`, in a child process that is this module."""
 
+import os
 import random
 import re
 import subprocess
@@ -7,32 +8,58 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from fusemm import pushpull
 from fusemm.backends.cute.targets import HOPPER, PORTABLE
 from fusemm.tools.examples import Sizes
 
 from . import trials
 
 SIZES = Sizes(256, 192, 288, (70, 70, 201, 256), (128, 128, 256, 256))
-# An example, its mainloop, and whether the operands are swapped. Between them they launch every kind of kernel.
+# An example, its mainloop, and the kind of config. With the splines, they launch every kind of kernel.
 FAMILIES = [
-    ("gemm_swiglu:float32", HOPPER, False),
-    ("gemm_swiglu:float8_e4m3fn", HOPPER, False),
-    ("grouped_gemm:bfloat16", HOPPER, False),
-    ("grouped_gemm_dglu:bfloat16", HOPPER, False),
-    ("grouped_gemm_wgrad", HOPPER, False),
-    ("moe", HOPPER, False),
-    ("moe", HOPPER, True),
-    ("gemm_amax:mxfp4", HOPPER, True),
-    ("discrete_grouped_gemm_dswiglu:mxfp8", HOPPER, True),
-    ("grouped_gemm_glu_hadamard_quant:nvfp4", HOPPER, True),
-    ("grouped_gemm_dswiglu:mxfp8", PORTABLE, False),
-    ("moe", PORTABLE, False),
+    ("gemm_swiglu:float32", HOPPER, "plain"),
+    ("gemm_swiglu:float8_e4m3fn", HOPPER, "plain"),
+    ("grouped_gemm:bfloat16", HOPPER, "plain"),
+    ("grouped_gemm_dglu:bfloat16", HOPPER, "plain"),
+    ("grouped_gemm_wgrad", HOPPER, "plain"),
+    ("moe", HOPPER, "plain"),
+    ("moe", HOPPER, "swapped"),
+    ("gemm_amax:mxfp4", HOPPER, "swapped"),
+    ("discrete_grouped_gemm_dswiglu:mxfp8", HOPPER, "swapped"),
+    ("grouped_gemm_glu_hadamard_quant:nvfp4", HOPPER, "swapped"),
+    ("grouped_gemm_dswiglu:mxfp8", PORTABLE, "plain"),
+    ("moe", PORTABLE, "plain"),
+    ("moe", HOPPER, "lends"),
+    ("splines", PORTABLE, "plain"),
 ]
 
 
+def _kind(option) -> str:
+    return "swapped" if option.swapped else "lends" if option.lends else "plain"
+
+
+def _run_splines() -> None:
+    """Near points are read through shared memory, and scattered ones directly."""
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # Or an overrun would land in the allocator's own memory.
+    import torch
+
+    def results(*arrays):
+        arrays = [x.detach().requires_grad_() for x in arrays]
+        found = pushpull.pull(*arrays, spline=3)
+        return [x.cpu() for x in (found, *torch.autograd.grad(found, arrays, found.detach()))]
+
+    torch.manual_seed(0)
+    identity = torch.stack(torch.meshgrid(*map(torch.arange, (5.0, 6.0, 40.0)), indexing="ij"), -1)
+    for spread in (0.4, 50.0):
+        field, grid = torch.randn(20, 21, 38, 2), identity + spread * torch.randn(identity.shape)
+        torch.testing.assert_close(results(field.cuda(), grid.cuda()), results(field, grid), rtol=1e-3, atol=1e-3)
+
+
 def _run_family(number: int) -> str | None:
-    (label, mainloop, swapped), chance = FAMILIES[number], random.Random(number)
-    options = [x for name, x in trials.selectable() if name == mainloop and x.swapped == swapped]
+    (label, mainloop, kind), chance = FAMILIES[number], random.Random(number)
+    if label == "splines":
+        return _run_splines()
+    options = [x for name, x in trials.selectable() if name == mainloop and _kind(x) == kind]
     block = trials.Block(label, mainloop, options[number % len(options)], number)
     if "grouped" in label or label == "moe":
         trials.survive_wrong_offsets(block, chance, SIZES, sanitized=True)
@@ -40,17 +67,8 @@ def _run_family(number: int) -> str | None:
 
 
 def _under(tool: str, number: int) -> tuple[str, str | None]:
-    command = [
-        "compute-sanitizer",
-        "--tool",
-        tool,
-        "--error-exitcode",
-        "1",
-        sys.executable,
-        "-m",
-        __name__,
-        str(number),
-    ]
+    child = [sys.executable, "-m", __name__, str(number)]
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *child]
     done = subprocess.run(command, capture_output=True, text=True, timeout=1200, check=False)
     clean = done.returncode == 0 and "SUMMARY: 0 " in done.stdout
     return str(FAMILIES[number]), None if clean else re.sub(r"_Int64\w+", "", done.stdout)[:3000] + done.stderr[-1000:]

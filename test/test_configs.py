@@ -79,6 +79,8 @@ def test_a_token_gets_the_same_bits_from_quantised_weights_in_any_batch(where, p
     random = torch.Generator().manual_seed(0)
     x, w = (torch.randn(shape, generator=random).to(where, dtype) for shape in ((300, 416), (3, 2 * 200, 416)))
     weights = fusemm.quantize(w * 2.0 ** torch.arange(-7, 6, device=where).repeat_interleave(32), packing)
+    padding = weights.scales.view(torch.uint8)  # Past the last block and the last row, it may hold NaN.
+    padding[:, :, :, 416 // weights.block_size % 4 :, -1] = padding[400 % 32 :, :, -1] = 0xFF
 
     def layer(rows, given):
         ends = torch.tensor([0, min(rows, 5), rows], dtype=torch.int32, device=where)
@@ -89,6 +91,22 @@ def test_a_token_gets_the_same_bits_from_quantised_weights_in_any_batch(where, p
     for forced, rows in zip((*SWAPPED, config.CONFIGS[0]), (1, 20, 33, 7, 64, 65, 300, 300), strict=True):
         with tuned.forcing(Choice(forced)):
             assert torch.equal(layer(rows, weights), wanted[:rows]), label(forced)
+
+
+@pytest.mark.gpu
+def test_shuffling_mxfp8_tokens_changes_no_bit():
+    """It reorders the terms within an MMA. They differ widely in size here, so that any effect on rounding shows."""
+    x, w = (torch.randn(rows, 416, device="cuda") * 2 ** (3 * torch.randn(416, device="cuda")) for rows in (200, 320))
+    a, b = (fusemm.quantize(values, "mxfp8") for values in (x, w))
+
+    def product_with(forced):
+        with tuned.forcing(Choice(forced)):
+            return fusemm.gemm_amax_wrapper_sm100(a.data, b.data, a.scales, b.scales)[0]
+
+    wanted = product_with(config.CONFIGS[0])
+    assert wanted.dtype == torch.float32
+    for forced in (SWAPPED[0], SWAPPED[-1]):
+        assert torch.equal(product_with(forced), wanted), label(forced)
 
 
 @pytest.mark.parametrize("packing", ["mxfp8", "mxfp4"])

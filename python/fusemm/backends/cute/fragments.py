@@ -128,7 +128,7 @@ def across_lanes(values: Sequence[Scalar], combine: Callable[[Scalar, Scalar], S
 
 
 def reduce_blocks(x: Fragment, combine: Callable[[Scalar, Scalar], Scalar], axis: int, size: int) -> PerBlock:
-    """Over blocks that lie within the patch."""
+    """Over as much of each block as lies in the patch."""
     x, held = full(x), size // 4
     if axis == ROWS:
         parts = [combine(*x[:, column]) for column in range(8)]

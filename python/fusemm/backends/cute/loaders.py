@@ -116,7 +116,8 @@ class TmaLoader(Loader):
     def begin(self, args: Mapping[str, Any], tile: Tile, first: Scalar, sharing: Sharing) -> Issue:
         (shared, rank, mask), depth_start = sharing, Int32(0)
         if self.ragged == ROWS:
-            first, outer = _FAR - tile.row_end + first, [Int32(_FAR), tile.row_end]
+            live = least(tile.row_end - first, self.extent)
+            first, outer = _FAR - live, [Int32(_FAR), first + live]
         elif self.ragged == COLUMNS:
             depth_start, outer = _FAR - tile.depth_end + tile.depth_start, [Int32(_FAR), tile.depth_end]
         elif self.source.indirect:

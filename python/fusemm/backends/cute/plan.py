@@ -125,11 +125,11 @@ class Staging:
     loads: int
     stores: int
     rolled: bool = True  # Runs are a loop, so that a long formula fits the instruction cache.
-    borrowed: int = 0  # The least bytes of a warp's store slots, for a mainloop that uses them between tiles.
+    least_store_bytes: int = 0  # Of a warp's slots, for a mainloop that uses them between tiles.
     in_stage: bool = False  # The store slots lie in a stage that the mainloop lends.
 
     def store_bytes(self, epilogue: EpiloguePlan) -> int:
-        return max(self.stores * epilogue.slot_bytes, self.borrowed)
+        return max(self.stores * epilogue.slot_bytes, self.least_store_bytes)
 
     def warp_bytes(self, epilogue: EpiloguePlan) -> int:
         """Of the epilogue's own memory."""

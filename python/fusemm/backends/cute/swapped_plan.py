@@ -70,7 +70,7 @@ class SwappedPlan(GemmPlan):
     def _staging(self, stores: int) -> Staging:
         """A warp covers half of the tile's columns. A loop over just two runs costs more than it saves."""
         rolled = self.epilogue.heavy and self.tile_columns > 4 * RUN
-        return replace(super()._staging(stores), rolled=rolled, borrowed=min(self.config.tile_m, ATOM) * 64)
+        return replace(super()._staging(stores), rolled=rolled, least_store_bytes=min(self.config.tile_m, ATOM) * 64)
 
     def objection(self) -> str | None:
         config = self.config

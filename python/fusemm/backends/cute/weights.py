@@ -146,7 +146,7 @@ class WeightReader:
             address = address + (self._number & 1) * per_stage
         (word,) = self._once(("scales", at, atom), isa.load_shared, address, 8 * min(per_stage, ATOM_BLOCKS))
         live = quotient(self._depth + (block - 1), block) - self._number * per_stage - atom * ATOM_BLOCKS
-        return word & _bit_mask(0, 8 * greatest(live, 0))
+        return word & _bit_mask(0, 8 * greatest(least(live, ATOM_BLOCKS), 0))
 
     def _scaled(self, at: int, step: int, further: int) -> Scalar:
         scales = self._plan.b.scales
