@@ -57,9 +57,10 @@ def _run_splines() -> None:
 
 def _run_family(number: int) -> str | None:
     (label, mainloop, kind), chance = FAMILIES[number], random.Random(number)
+    # This loads the driver's bindings before torch starts CUDA. Later, memcheck would report their probing as errors.
+    options = [x for name, x in trials.selectable() if name == mainloop and _kind(x) == kind]
     if label == "splines":
         return _run_splines()
-    options = [x for name, x in trials.selectable() if name == mainloop and _kind(x) == kind]
     block = trials.Block(label, mainloop, options[number % len(options)], number)
     if "grouped" in label or label == "moe":
         trials.survive_wrong_offsets(block, chance, SIZES, sanitized=True)

@@ -1,5 +1,6 @@
 """`linear`, `mlp` and `moe`, forward and backward, against plain torch autograd and plain JAX."""
 
+import re
 import types
 
 import jax
@@ -222,6 +223,17 @@ def test_gradients_accumulate_into_a_float32_buffer(where):
     assert set(found) == set(wanted) - set(buffers)
     for name, buffer in buffers.items():
         assert_close(name, (buffer.cpu() - 1) / 2, wanted[name], 1e-2)
+
+
+def test_torch_compile_does_not_read_the_table_of_modules():
+    """Another thread's import could change it meanwhile, which torch.compile does not survive."""
+    torch.compiler.reset()
+    guards = []
+    options = {"guard_filter_fn": lambda entries: guards.extend(entries) or [True] * len(entries)}
+    x, w = torch.randn(4, 16), torch.randn(8, 16)
+    found = torch.compile(fusemm.linear, fullgraph=True, backend="eager", options=options)(x, w)
+    assert torch.equal(found, fusemm.linear(x, w))
+    assert guards and not [guard.name for guard in guards if re.search(r"sys\W+modules", guard.name)]
 
 
 def jax_moe(where):

@@ -1,12 +1,12 @@
 """The layers as users call them. This module flattens the leading axes and picks the framework; nothing more."""
 
 import math
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from ..formats.dtypes import WIDE, dtype_name
 from ..quantization import QuantizedTensor
+from ..tensor_adapter import is_jax_array, is_torch_tensor
 from .activation import Activation
 from .dense import LINEAR, MLP
 from .experts import MOE
@@ -72,14 +72,14 @@ def run(
         q = arrays[name]
         arrays[name], arrays[f"{name}_scales"] = q.data, q.scales
         options = options._replace(packings=(*options.packings, Packing(name, q.format, q.shape, q.norm_const)))
-    first, torch, jax = arrays[layer.inputs[0]], sys.modules.get("torch"), sys.modules.get("jax")
-    if torch is not None and isinstance(first, torch.Tensor):
+    first = arrays[layer.inputs[0]]
+    if is_torch_tensor(first):
         from ..torch.autograd import apply
 
         return apply(layer, arrays, options, accumulators)
     if accumulators:
         raise ValueError("accumulate_grads needs torch tensors: only their backward pass can write into a buffer")
-    if jax is not None and isinstance(first, jax.Array | jax.core.Tracer):
+    if is_jax_array(first):
         from ..jax.autodiff import differentiable
 
         return differentiable(layer, arrays, options)

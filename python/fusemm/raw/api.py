@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from numbers import Integral
@@ -16,6 +15,7 @@ from ..engine.call import LATE, Call
 from ..engine.operation import Operation
 from ..engine.program import Custom
 from ..formats.dtypes import CUTLASS_NAMES, FP4
+from ..tensor_adapter import is_jax_array, is_torch_tensor
 from ..tensor_adapter.protocol import ArrayInfo
 from .dispatch import Dispatch, Parameter
 from .fingerprint import fingerprint
@@ -176,11 +176,11 @@ class Kernel:
         except TypeError as error:
             raise TypeError(f"{self.__name__}{self._signature}: {error}") from None
         bound.apply_defaults()
-        first, torch, jax = bound.arguments[self.outputs[0]], sys.modules.get("torch"), sys.modules.get("jax")
+        first = bound.arguments[self.outputs[0]]
         run: Any = Kernel.run
-        if torch and isinstance(first, torch.Tensor):
+        if is_torch_tensor(first):
             from ..torch.raw import run
-        elif self.reverse and jax and isinstance(first, jax.Array | jax.core.Tracer):
+        elif self.reverse and is_jax_array(first):
             from ..jax.raw import run
         results = run(self, bound.arguments, thread_count, group_size, stream)
         return results[self.outputs[0]] if len(self.outputs) == 1 else tuple(results[name] for name in self.outputs)

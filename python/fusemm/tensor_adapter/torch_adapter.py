@@ -21,8 +21,8 @@ class TorchAdapter(TensorAdapter):
     name = "torch"
 
     def matches(self, tensor: Any) -> bool:
-        torch = sys.modules.get("torch")
-        return torch is not None and isinstance(tensor, torch.Tensor)
+        """Not by `sys.modules`: torch.compile walks all of that, and fails if an import changes it meanwhile."""
+        return hasattr(tensor, "__torch_dispatch__")
 
     def describe(self, tensor: Any) -> ArrayInfo:
         dtype, device = dtype_name(tensor.dtype) or str(tensor.dtype), Device(tensor.device.type, tensor.device.index)

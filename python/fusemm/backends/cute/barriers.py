@@ -27,8 +27,8 @@ def wait(barrier: Scalar, parity: Scalar, pause: str = "") -> None:
     ptx(f"{{ .reg .pred p; W: {test} {pause} @!p bra W; }}", barrier, parity)
 
 
-def arrive(barrier: Scalar, live: Scalar = True) -> None:
-    ptx("{ .reg .pred p; setp.ne.s32 p, $1, 0; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier, live)
+def arrive(barrier: Scalar) -> None:
+    ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier)
 
 
 def expect(barrier: Scalar, byte_count: int) -> None:
@@ -137,16 +137,19 @@ class Tickets:
 
 
 class Stages:
-    """One role's position in a ring of stages, each of which has a "full" and an "empty" barrier."""
+    """One role's position in a ring of stages, each of which has a "full" and an "empty" barrier.
 
-    def __init__(self, address: Scalar, count: int, cluster: int) -> None:
-        self._address, self.count, self._cluster = address, count, cluster
+    In a ring that `lends`, every lane frees a borrowed stage for itself. One lane still frees others, counting for 32.
+    """
+
+    def __init__(self, address: Scalar, count: int, cluster: int, lends: bool = False) -> None:
+        self._address, self.count, self._cluster, self._weight = address, count, cluster, isa.WARP if lends else 1
         self.index, self._parity = Var(0), Var(0)
 
     def initialize(self, producers: int, consumers: int) -> None:
         with when(isa.lane_index() < self.count):
             initialize(self._address + isa.lane_index() * 16, producers)
-            initialize(self._address + isa.lane_index() * 16 + 8, consumers * self._cluster)
+            initialize(self._address + isa.lane_index() * 16 + 8, consumers * self._cluster * self._weight)
 
     @property
     def full(self) -> Scalar:
@@ -176,12 +179,19 @@ class Stages:
 
     def release(self, index: Scalar, wanted: Scalar = True) -> None:
         """Tells each producer of the cluster, since either may write this stage next."""
-        lane, barrier = isa.lane_index(), self._address + index * 16 + 8
-        target, sends = lane & (self._cluster - 1), (lane < self._cluster) & wanted
+        lane = isa.lane_index()
+        self._tell(index, lane & (self._cluster - 1), self._weight, (lane < self._cluster) & wanted)
+
+    def release_borrowed(self, index: Scalar, wanted: Scalar) -> None:
+        for block in range(self._cluster):
+            self._tell(index, block, 1, wanted)
+
+    def _tell(self, index: Scalar, block: Scalar, arrivals: int, live: Scalar) -> None:
+        barrier, count = self._address + index * 16 + 8, f", {arrivals}" * (arrivals > 1)
         if self._cluster == 1:
-            return arrive(barrier, sends)
-        send = "mapa.shared::cluster.u32 r, $0, $1; @p mbarrier.arrive.shared::cluster.b64 _, [r];"
-        ptx(f"{{ .reg .pred p; .reg .b32 r; setp.ne.s32 p, $2, 0; {send} }}", barrier, target, sends)
+            return ptx(isa.guarded(f"mbarrier.arrive.shared::cta.b64 _, [$0]{count};", 1), barrier, live)
+        send = f"mapa.shared::cluster.u32 r, $0, $1; @p mbarrier.arrive.shared::cluster.b64 _, [r]{count};"
+        ptx(f"{{ .reg .pred p; .reg .b32 r; setp.ne.s32 p, $2, 0; {send} }}", barrier, block, live)
 
     def advance(self) -> None:
         index = self.index.get() + 1
@@ -211,5 +221,5 @@ class Loan:
     def give_back(self, due: Scalar = True) -> None:
         due = (self._index.get() >= 0) & due
         self._await_stores(due)
-        self._stages.release(self._index.get(), due)
+        self._stages.release_borrowed(self._index.get(), due)
         self._index.set(select(due, -1, self._index.get()))

@@ -156,14 +156,14 @@ class BlackwellGemm:
         """Atoms past an edge are clamped to the last. They only meet operands that TMA has filled with zeros."""
         (across, deep), first_b = self.plan.scale_atoms, self.plan.first_b_row(tile.column)
         places = [("a", tile.row), *(("b", first_b + 128 * atom) for atom in range(across - 1))]
+        text = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {ATOM_BYTES}, [$2];"
         with when(isa.elected()):
             for number, (name, row) in enumerate(places):
                 down, depth = ceil_div(Int32(args[f"{name}.rows"]), 128), quotient(args["b.scales.down"], ATOM_BYTES)
                 line = Int64(least(tile.group, Int32(args[f"{name}.groups"]) - 1) * down + least(row >> 7, down - 1))
                 for atom in range(deep):
                     source = (line * Int64(depth) + Int64(least(step * deep + atom, depth - 1))) * ATOM_BYTES
-                    target = shared + (atom * across + number) * ATOM_BYTES
-                    isa.copy_bulk(target, args[f"{name}.scales"] + source, ATOM_BYTES, barrier)
+                    ptx(text, shared + (atom * across + number) * ATOM_BYTES, args[f"{name}.scales"] + source, barrier)
 
     def _multiply(self, records: Records, stages: Stages, results: Stages, memory: Scalar) -> None:
         plan, scales = self.plan, memory + self.accumulators * self.plan.config.tile_n

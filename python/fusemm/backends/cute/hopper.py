@@ -5,6 +5,7 @@ the other three join in only for `cp.async`. Warpgroups 1 and 2 consume: MMAs, t
 
   stage full   one arrival with the TMA bytes, plus one from each copying thread
   stage empty  one arrival from each warp that read it, in every block of the cluster
+  stage lent   in some configs, one more after each tile, unfilled: the epilogue stores through it
   turn         ping-pong only: a warpgroup starts its MMAs once the other has reached its last stage
 """
 
@@ -47,7 +48,7 @@ class Side(NamedTuple):
     start: Issue
     offset: int
     between_stages: int
-    tma_bytes: int | None  # None for `cp.async`, and 0 for copies that tell the barrier their own size.
+    tma_bytes: int  # 0 for `cp.async`.
     depth: int = 0
 
 
@@ -82,7 +83,7 @@ class HopperGemm:
         plan, warp, control = self.plan, isa.warp_index(), isa.settled(shared_base() + self.plan.control_offset)
         producers, cluster = GATHER_THREADS if plan.copies else isa.WARP, self.config.cluster
         records, tickets = Records(control, CONSUMER_WARPS), Tickets(control + Records.bytes, cluster, producers, args)
-        stages = Stages(control + Records.bytes + Tickets.bytes, plan.stages, cluster)
+        stages = Stages(control + Records.bytes + Tickets.bytes, plan.stages, cluster, lends=self.config.lends)
         with when(warp == 0):
             records.initialize()
             tickets.initialize()
@@ -111,21 +112,21 @@ class HopperGemm:
         rank = cute.arch.block_idx()[0] & (self.config.cluster - 1)
         sharing = [(work.shares_rows, rank, 0b11), (~work.shares_rows, rank, 0b11)]
         return [
-            Side(start, offset, self.plan.stage_bytes, None if x.source.gather else x.extent * x.line_bytes)
+            Side(start, offset, self.plan.stage_bytes, 0 if x.source.gather else x.extent * x.line_bytes)
             for x, start, offset in begin_pass(self.plan, loaders, args, work.tile, sharing)
         ]
 
     def _fill_stage(self, sides: list[Side], stages: Stages, step: Scalar, warp: Scalar) -> None:
         def start(by_tma: bool) -> None:
             for side in sides:
-                if (side.tma_bytes is not None) == by_tma:
+                if bool(side.tma_bytes) == by_tma:
                     target = shared_base() + stages.index.get() * side.between_stages + side.offset
                     side.start(target, step * self.plan.tile_depth + side.depth, stages.full)
 
         stages.await_empty()
         with when(warp == 0 if self.plan.copies else True):
+            stages.expect(sum(side.tma_bytes for side in sides))
             start(by_tma=True)
-            stages.expect(sum(side.tma_bytes or 0 for side in sides))
         if self.plan.copies:
             start(by_tma=False)
             stages.arrive_after_copies()
@@ -201,8 +202,6 @@ class HopperGemm:
             return from_accumulator([cell.get() for cell in accumulators[atom][16 * index : 16 * index + 16]])
 
         finish(fetch)
-        if loan and self.plan.copies:  # One lane gives the stage back, and other threads then write what all have used.
-            isa.sync_warpgroup(warp)
 
     def _multiply(
         self,

@@ -162,12 +162,6 @@ def copy_word_async(shared: Scalar, source: Scalar, size: int, live_bytes: Scala
     ptx(f"cp.async.ca.shared.global [$0], [$1], {size}, $2;", shared, source, live_bytes)
 
 
-def copy_bulk(shared: Scalar, source: Scalar, size: Scalar, barrier: Scalar) -> None:
-    """One thread starts a copy of whole 16-byte pieces, which count towards the barrier."""
-    operands = shared, source, size, barrier
-    ptx("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];", *operands)
-
-
 def commit_copies() -> None:
     ptx("cp.async.commit_group;")
 

@@ -32,6 +32,17 @@ Sharing = tuple[Scalar, Scalar, Scalar]
 _ALONE: Sharing = (False, 0, 0)
 
 
+def spanning_axes(bits: int) -> tuple[list[int], list[int]]:
+    """Extents and strides that together reach any address, so that one descriptor serves every expert's pointer."""
+    return [_FAR, _FAR], [128 // bits, 2**37 // bits]
+
+
+def spanning_coordinates(pointers: Scalar, group: Scalar) -> list[Scalar]:
+    """Of that group's pointer, in a descriptor whose base is `pointers & -16`."""
+    distance = isa.load(pointers + Int64(group) * 8, 64) - (pointers & -16)
+    return [Int32(distance >> shift) & (_FAR - 1) for shift in (4, 34)]
+
+
 @dataclass(frozen=True)
 class Loader(ABC):
     name: str
@@ -62,9 +73,6 @@ class Loader(ABC):
         far = Int32(args["columns"]) - half
         rows = range(0, self.extent, size)
         return [(row * self.line_bytes, first + row + (far if self.halves and row >= half else 0)) for row in rows]
-
-    def _expert_address(self, args: Mapping[str, Any], tile: Tile) -> Scalar:
-        return isa.load(args[f"{self.name}.{self.plane}"] + Int64(tile.group) * 8, 64)
 
     def _batch(self, args: Mapping[str, Any], tile: Tile) -> Scalar:
         return least(tile.group, Int32(args[f"{self.name}.groups"]) - 1)
@@ -105,8 +113,8 @@ class TmaLoader(Loader):
             # Rows past the end could hold anything, but zeros cost no traffic, and little power to multiply.
             extents, strides = [extents[0], _FAR, _FAR + 1, 2**31 - 1], [stride, 2**34 - stride, stride]
         elif self.source.indirect:
-            # Two axes together span all addresses, so one descriptor serves every expert's pointer.
-            extents, strides = [*extents, _FAR, _FAR], [stride, 128 // self.bits, 2**37 // self.bits]
+            far, apart = spanning_axes(self.bits)
+            extents, strides = [*extents, *far], [stride, *apart]
         else:
             extents = [*extents, args[f"{self.name}.groups"]]
             strides = [stride, self._stored(args[f"{self.name}.between"])]
@@ -121,8 +129,7 @@ class TmaLoader(Loader):
         elif self.ragged == COLUMNS:
             depth_start, outer = _FAR - tile.depth_end + tile.depth_start, [Int32(_FAR), tile.depth_end]
         elif self.source.indirect:
-            distance = self._expert_address(args, tile) - self._base(args)
-            outer = [Int32(distance >> shift) & (_FAR - 1) for shift in (4, 34)]
+            outer = spanning_coordinates(args[f"{self.name}.{self.plane}"], tile.group)
         else:
             outer = [self._batch(args, tile)]
 
@@ -147,7 +154,7 @@ class CopyLoader(Loader):
         target, extent = isa.swizzled(thread * 16, LINE_BYTES), Int32(args[f"{self.name}.rows"])
         line_bytes, base = Int32(args[f"{self.name}.stride"]) * size, args[f"{self.name}.{self.plane}"]
         if self.source.indirect:
-            base = self._expert_address(args, tile)
+            base = isa.load(base + Int64(tile.group) * 8, 64)
         elif not self.source.gather:
             base = base + Int64(self._batch(args, tile)) * args[f"{self.name}.between"] * size
 

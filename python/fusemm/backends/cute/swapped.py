@@ -18,12 +18,13 @@ from .dsl import Scalar, Var, as_bits, as_float, loop, select, shared_base
 from .epilogue_driver import EpilogueDriver
 from .fragments import Fragment, from_accumulator
 from .hopper import HopperGemm, Side
-from .kernel import Footprint
+from .kernel import Footprint, Geometry
 from .loaders import Loader
 from .plan import ATOM, CONSUMER_WARPS, LINE_BYTES, STRIP
 from .scheduler import Assignment, Tile
 from .swapped_plan import SwappedPlan
-from .weights import WeightReader, begin_scales, fill_table
+from .weight_scales import begin_scales, scale_maps
+from .weights import WeightReader, fill_table
 
 _TABLE_BARRIER = 4
 
@@ -40,13 +41,19 @@ class SwappedGemm(HopperGemm):
     def footprint(self) -> Footprint:
         return super().footprint._replace(epilogue_columns=self.plan.tile_columns // 2)
 
+    def prepare(self, args: Mapping[str, Any]) -> tuple[Geometry, dict[str, Any]]:
+        geometry, maps = super().prepare(args)
+        return geometry, maps | scale_maps(self.plan, args)
+
     def _sides(self, args: Mapping[str, Any], loaders: tuple[Loader, Loader], work: Assignment) -> list[Side]:
         plan, (tokens, weights) = self.plan, super()._sides(args, loaders, work)
         panel_bytes = self.config.tile_m * LINE_BYTES
         sides = [weights._replace(offset=plan.panels * panel_bytes)]
         sides += [tokens._replace(offset=panel * panel_bytes, depth=panel * 64) for panel in range(plan.panels)]
         if plan.b.scales:
-            sides.append(Side(begin_scales(plan, args, work.tile), plan.scales_offset, plan.scale_bytes, tma_bytes=0))
+            sides.append(
+                Side(begin_scales(plan, args, work.tile), plan.scales_offset, plan.scale_bytes, plan.scale_bytes)
+            )
         return sides
 
     def _consume(self, args: Mapping[str, Any], records: Records, stages: Stages, warp: Scalar) -> None:
@@ -101,6 +108,7 @@ class SwappedGemm(HopperGemm):
                 wgmma.multiply_registers(accumulators, plan.a, [*map(reader.read, taken)], starts)
                 wgmma.wait(1)
                 if not first:
+                    isa.sync_warp()  # One lane releases what all have read.
                     stages.release(previous.get(), number > 0)
             if not accumulators:
                 stages.release(index)
@@ -108,6 +116,7 @@ class SwappedGemm(HopperGemm):
             stages.advance()
         if accumulators:
             wgmma.wait(0, accumulators)
+            isa.sync_warp()
             stages.release(previous.get())
 
     def _turn(self, accumulators: list[list[Var]], driver: EpilogueDriver, warp: Scalar) -> list[list[Scalar]]:

@@ -22,11 +22,11 @@ _OPS = {
 
 
 class Box:
-    """`rows` lines of `width` elements; a line is 32, 64 or 128 bytes, and swizzled accordingly."""
+    """`rows` lines of `width` elements; a line of 32, 64 or 128 bytes is swizzled accordingly."""
 
     def __init__(self, op: str, bits: int, width: int, rows: int) -> None:
         self.op, self.element, self.shape = op, _ELEMENTS[bits], (width, rows)
-        self._swizzle_bits = (width * bits // 128).bit_length() - 1
+        self._swizzle_bits = (width * bits // 128).bit_length() - 1 if width * bits <= 1024 else 0
 
     def _swizzle(self) -> Any:
         return cute.make_swizzle(self._swizzle_bits, 4, 3)

@@ -3,61 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cutlass import Int32, Int64
+from cutlass import Int32
 
 from ...formats.dtypes import BF16, BITS, E8M0, FP4
-from ...formats.layouts import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, Atoms, Position
+from ...formats.layouts import ATOM_BLOCKS, ATOM_BYTES
 from . import convert
 from . import instructions as isa
-from .dsl import Scalar, greatest, instruction, least, ptx, quotient, select, when
-from .loaders import Issue, read_strip
+from .dsl import Scalar, greatest, instruction, least, ptx, quotient
+from .loaders import read_strip
 from .plan import ATOM, LINE_BYTES, STRIP
 from .scheduler import Tile
 from .swapped_plan import SwappedPlan
+from .weight_scales import locate_scales
 
 _FP4_BIAS = 0x7E807E80  # 2^126, twice.
 _pick_bytes, _dot_bytes = instruction("prmt.b32", Int32), instruction("dp4a.u32.u32", Int32)
 _bit_mask = instruction("bmsk.clamp.b32", Int32)
 _multiply, _multiply_add, _larger = (instruction(f"{name}.bf16x2", Int32) for name in ("mul", "fma.rn", "max"))
-
-
-def begin_scales(plan: SwappedPlan, args: Mapping[str, Any], tile: Tile) -> Issue:
-    """Copies the atoms that hold the tile's scales, as far as there are any."""
-    assert plan.b.scales
-    (across, deep), line_bytes, first = plan.scale_atoms, args["b.scales.down"], plan.first_b_row(tile.column)
-    base = args["b.scales"] + Int64(tile.group) * args["b.scales.between"]
-    if plan.b.indirect:
-        base = isa.load(args["b.scales"] + Int64(tile.group) * 8, 64)
-    rows = [first + ATOM_ROWS * atom for atom in range(across)]
-    end, atom_depth = Int32(args["b.rows"]), ATOM_BLOCKS * plan.b.scales.block
-    if plan.pairing == "halves":
-        second = first + Int32(args["columns"])
-        rows, end = [first, second, second + ATOM_ROWS], least(second + plan.tile_columns, end)
-    lines = [(base + Int64(quotient(row, ATOM_ROWS)) * line_bytes, (row & -ATOM_ROWS) < end) for row in rows]
-
-    def issue(shared: Scalar, depth: Scalar, barrier: Scalar) -> None:
-        passed = quotient(depth, atom_depth) * ATOM_BYTES
-        size = least(Int32(line_bytes) - passed, deep * ATOM_BYTES)
-        with when(isa.elected()):
-            ptx("mbarrier.expect_tx.shared::cta.b64 [$0], $1;", barrier, size * sum(Int32(live) for _, live in lines))
-            for number, (line, live) in enumerate(lines):
-                with when(live):
-                    isa.copy_bulk(shared + number * deep * ATOM_BYTES, line + Int64(passed), size, barrier)
-
-    return issue
-
-
-def _locate_scales(plan: SwappedPlan, tile: Tile, row: Scalar, below: int, columns: Scalar) -> Scalar:
-    """Where among a stage's scales those of the tile's weight row `row + below` start."""
-
-    def place(row: Scalar) -> Scalar:
-        return Atoms().offset(Position(row, 0, 0, 0, 0), (plan.scale_atoms[1] * ATOM_BYTES, 0, 0))
-
-    if plan.pairing != "halves":  # The two have no bit in common, so one register serves all of a lane's rows.
-        return place(row) + place(below)
-    second = row >= plan.tile_columns
-    start = (tile.column + select(second, columns, 0)) & (ATOM_ROWS - 1)
-    return place(start + row + below + select(second, ATOM_ROWS - plan.tile_columns, 0))
 
 
 def fill_table(table: Scalar, byte: Scalar) -> None:
@@ -102,7 +64,7 @@ class WeightReader:
         self._line = isa.swizzled(line * plan.line_bytes + byte, plan.line_bytes)
         self._table = base + plan.table_offset + lane * 4
         held = [offset + lower for offset in offsets for lower in (0, 8)]
-        self._scale_places = {at: _locate_scales(plan, tile, own, at, Int32(args["columns"])) for at in held}
+        self._scale_places = {at: locate_scales(plan, tile, own, at, Int32(args["columns"])) for at in held}
 
     def open(self, index: Scalar, number: Scalar) -> None:
         """Turns to stage `index`, which is the tile's stage `number`."""
