@@ -10,6 +10,8 @@ from . import timing
 
 OURS = "fusemm"
 HOST_BOUND = {"rounds": 41, "burst_ms": 5.0}  # The host's speed wanders, so rivals must change places often.
+# For close rivals. From idle the clock swings for a second or two, and after a change of rival for a fifth of one.
+SUSTAINED = {"heating_ms": 1200.0, "rounds": 3, "burst_ms": 400.0}
 SHORT_BURSTS = {"rounds": 3, "burst_ms": 120.0}
 
 
@@ -34,6 +36,7 @@ class Contest:
     notes: dict[str, dict[str, float]] = field(default_factory=dict)  # Further figures, by kind and entrant.
     rounds: int = 5
     burst_ms: float = 160.0  # The power limit makes the clock swing over tens of milliseconds.
+    heating_ms: float = 0.0  # Shared among the rivals, and not counted.
     moved_bytes: float | None = None  # The least that memory must move. If given, the row shows its bound.
     derive: Callable[[dict[str, float]], dict[str, dict[str, float]]] | None = None  # Notes to show instead of ratios.
 
@@ -49,4 +52,6 @@ class Contest:
     def measure(self, flush: bool) -> dict[str, float]:
         self.check_agreement()
         runs = {name: entrant.run for name, entrant in self.entrants.items()}
+        if self.heating_ms and not flush:
+            timing.interleave(runs, rounds=1, burst_ms=self.heating_ms / len(runs), timer=self.timer)
         return timing.interleave(runs, rounds=self.rounds, burst_ms=self.burst_ms, flush=flush, timer=self.timer)

@@ -16,7 +16,7 @@ from fusemm.fusions.products import grouped_product
 from fusemm.fusions.results import store_result
 
 from . import quack_peer as quack
-from .contest import OURS, Contest, Entrant
+from .contest import OURS, SUSTAINED, Contest, Entrant
 from .data import Workload, from_halves, to_halves
 
 
@@ -80,6 +80,7 @@ def forward(w: Workload) -> Contest:
             "bare GEMM": Entrant(partial(_product, w.x, w.w_up, ends), None),
         },
         moved_bytes=w.w_up.nbytes * w.busy_share + w.x.nbytes + 3 * w.activation_bytes,
+        **SUSTAINED,
     )
 
 
@@ -131,6 +132,7 @@ def dglu(w: Workload) -> Contest:
             "wrapper, one store fewer": Entrant(wrapper, None),
         },
         moved_bytes=w.w_down.nbytes + w.dy.nbytes + 5 * w.activation_bytes,
+        **SUSTAINED,
     )
 
 
@@ -143,6 +145,7 @@ def wgrad(w: Workload) -> Contest:
             "torch": Entrant(partial(grouped_mm, w.pre.T, w.x, offs=w.ends), lambda result: [result]),
         },
         moved_bytes=w.pre.nbytes + w.x.nbytes + w.w_up.nbytes,
+        **SUSTAINED,
     )
 
 

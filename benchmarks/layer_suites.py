@@ -11,7 +11,7 @@ import fusemm
 
 from . import quack_peer as quack
 from . import timing
-from .contest import HOST_BOUND, OURS, Contest, Entrant
+from .contest import HOST_BOUND, OURS, SUSTAINED, Contest, Entrant
 from .data import Workload, from_halves, to_halves
 from .kernel_suites import compiled
 
@@ -112,9 +112,8 @@ def moe(w: Workload) -> Contest:
     for entrant in entrants.values():
         entrant.run()
     held = {name: held_mib(layer, *inputs) for name, layer in layers.items()}
-    return Contest(
-        9 * w.unit_flops, entrants, notes={"MiB held": held}, moved_bytes=3 * (w.w_up.nbytes + w.w_down.nbytes)
-    )
+    weight_bytes = w.w_up.nbytes + w.w_down.nbytes
+    return Contest(9 * w.unit_flops, entrants, notes={"MiB held": held}, moved_bytes=3 * weight_bytes, **SUSTAINED)
 
 
 def published(w: Workload) -> Contest:

@@ -50,4 +50,4 @@ def by_clock(run: Run, count: int, flush: bool = False) -> float:
 def interleave(
     runs: Mapping[Any, Run], *, flush: bool = False, timer: Callable[..., float] = by_events, **options: Any
 ) -> dict[Any, float]:
-    return timing.interleave(runs, partial(timer, flush=flush), longest=50 if flush else 600, **options)
+    return timing.interleave(runs, partial(timer, flush=flush), longest=50 if flush else 1500, **options)

@@ -192,9 +192,8 @@ class Lowering:
             self._tiles(supply.copy_into(planes, problem))
             return planes
         values, (rows, depth, groups) = supply.operand.values, planes[0].shape
-        kernel = ExpandRows(
-            values.dtype, Scales(scales.dtype, scales.layout.block[COLUMNS]), supply.dtype, supply.shuffled
-        )
+        applied = Scales(scales.dtype, scales.layout.block[COLUMNS])
+        kernel = ExpandRows(values.dtype, applied, supply.dtype, supply.shuffled)
         buffers = {"values": values.buffer, "scales": scales.buffer, "target": planes[0].buffer}
         sizes = {"rows": rows, "pieces": depth // 8, "groups": groups, "down": values.strides[0]}
         sizes |= {"between": values.strides[2], "scales.down": scales.strides[0], "scales.between": scales.strides[2]}

@@ -93,11 +93,16 @@ class EpiloguePlan:
         return min(sum(self.access[sink.tensor].panel_bytes for sink in self.staged_stores), _SLOT_BYTES)
 
     @cached_property
-    def heavy(self) -> bool:
-        """Whether the formula needs many registers, and would overflow the instruction cache if unrolled."""
+    def length(self) -> int:
+        """A rough measure of the formula's code, and of the registers that it needs."""
         costs = {"block_max": 25, "swap": 3, "divide": 10, "unzip": 3, "interleave": 3, "constant": 0, "scalar": 0}
         sums = sum(6 for sink in self.formula.sinks if sink.kind == "column_sum")
-        return sums + sum(costs.get(instruction.op, 1) for instruction in self.formula.instructions) > 44
+        return sums + sum(costs.get(instruction.op, 1) for instruction in self.formula.instructions)
+
+    @property
+    def heavy(self) -> bool:
+        """Whether it is better run as a loop, so that it fits the instruction cache."""
+        return self.length > 44
 
     @cached_property
     def moved_bytes(self) -> float:
@@ -176,6 +181,11 @@ class Config:
         return self.tile_m // (ATOM if self.pingpong else 2 * ATOM)
 
     @property
+    def accumulators(self) -> int:
+        """Registers of each thread."""
+        return self.atoms * self.tile_n // 2
+
+    @property
     def stage_bytes(self) -> int:
         return (self.tile_m + self.tile_n) * LINE_BYTES
 
@@ -243,7 +253,9 @@ class GemmPlan:
         return min(self._spare_bytes(self._staging(1)) // self.bytes_per_stage, self.config.stages)
 
     def _staging(self, stores: int) -> Staging:
-        return Staging(_LOAD_DEPTH, stores, self.epilogue.heavy, in_stage=self.config.lends)
+        """A loop keeps the whole accumulator alive to its end, for which the largest leave no room."""
+        rolled = self.epilogue.heavy and self.config.accumulators <= 128
+        return Staging(_LOAD_DEPTH, stores, rolled, in_stage=self.config.lends)
 
     @property
     def staging(self) -> Staging:
@@ -282,7 +294,9 @@ class GemmPlan:
             return "the tile is not made of whole MMAs"
         if config.lends and config.pingpong:
             return "only warpgroups that share a tile can borrow a stage"
-        if config.atoms * config.tile_n // 2 * (1 + self.promotes) > (128 if self.epilogue.heavy else 192):
+        # Where columns pair up there are half as many runs, so a longer formula can be unrolled.
+        unrolls = not self.epilogue.heavy or (self.pairing != "single" and self.epilogue.length <= 110)
+        if config.accumulators * (1 + self.promotes) > (192 if unrolls else 128):
             return "the accumulator does not fit in registers"
         if self.stages - config.lends < 3:
             return "fewer than three stages are left in shared memory"

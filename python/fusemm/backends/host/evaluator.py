@@ -131,7 +131,7 @@ def _tiles(step: Tiles, memory: Memory, scalars: Mapping[str, float]) -> None:
                 # In float64, so that BLAS's choice of kernel for this many rows does not show in the result.
                 product = ((a[rows.start : rows.stop] if depths else _matrix(step.a, memory, rows)) @ b.T).astype(F32)
             operations = Operations(step, memory, scalars, rows, product)
-            for sink, values in list(step.formula.evaluate(operations)):  # All loads first: a result may be one.
+            for sink, values in list(step.formula.evaluate(operations)):  # At once, as a store may overwrite an input.
                 _deliver(sink, np.broadcast_to(values, operations.shape)[: operations.height], operations, sums)
         for sink, total in sums.items():
             view = step.views[sink.tensor]
