@@ -5,7 +5,7 @@ import numpy as np
 import plain
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from processes import torchrun
+from processes import python, torchrun
 from ranks import case
 from test_layers import in_jax
 
@@ -39,6 +39,16 @@ def test_jax_shards_match_one_device(device, ranks, check_vma):
         )
         for name, wanted in jax.jit(run)(*given).items():
             plain.assert_close(name, found[name], wanted, 1e-4)
+
+
+def test_the_host_back_end_needs_no_spare_thread_of_xlas():
+    script = """if True:
+        import faulthandler, jax, jax.numpy as jnp, fusemm
+        faulthandler.dump_traceback_later(120, exit=True)
+        x, w = jnp.ones((600, 512)), jnp.ones((256, 512))
+        print(sum(int(jax.jit(fusemm.linear)(x + 1, w)[0, 0]) for _ in range(20)))"""
+    printed = python("-c", script, PJRT_NPROC="1", JAX_NUM_CPU_DEVICES="1", JAX_PLATFORMS="cpu")
+    assert str(20 * 2 * 512) in printed.split()
 
 
 def test_data_parallel_weights_get_their_gradients_summed():

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 from ..backends.cute.lowering import Lowering
 from ..backends.host import evaluator
@@ -32,20 +33,20 @@ def _tile_steps(program: Program) -> list[Tiles]:
 
 
 def on_host(program: Program, scalars: Scalars, given: Arrays) -> Arrays:
+    """`jax.pure_callback` copies its inputs on XLA's threads, and hangs if all of those are in callbacks."""
     shapes = _shapes(program)
 
-    def callback(inputs: Arrays) -> Arrays:
-        arrays = {
-            name: (np.array if name in program.outputs else np.asarray)(x, order="C") for name, x in inputs.items()
-        }
-        arrays |= {name: np.empty(shape.shape, shape.dtype) for name, shape in shapes.items()}
+    def callback(context: Any, outputs: Arrays, inputs: Arrays) -> None:
+        arrays = {name: np.asarray(x) for name, x in (inputs | outputs).items()}
+        for name in inputs.keys() & outputs.keys():
+            arrays[name][...] = np.asarray(inputs[name])
+        arrays |= {name: np.empty(x.shape, x.dtype) for name, x in shapes.items() if name not in outputs}
         evaluator.run(program, {name: array.ctypes.data for name, array in arrays.items()}, dict(scalars))
-        return {name: arrays[name] for name in program.outputs}
 
     results = {
         name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in (given | shapes).items() if name in program.outputs
     }
-    return varying_like(jax.pure_callback(callback, results, given, vmap_method="sequential"), given)
+    return varying_like(buffer_callback(callback, results, vmap_method="sequential")(given), given)
 
 
 def on_gpu(program: Program, lowering: Lowering, scalars: Scalars, given: Arrays) -> Arrays:
