@@ -35,7 +35,7 @@ class Contest:
     timer: Callable[[timing.Run, int, bool], float] = timing.by_events
     notes: dict[str, dict[str, float]] = field(default_factory=dict)  # Further figures, by kind and entrant.
     rounds: int = 5
-    burst_ms: float = 160.0  # The power limit makes the clock swing over tens of milliseconds.
+    burst_ms: float = 160.0
     heating_ms: float = 0.0  # Shared among the rivals, and not counted.
     moved_bytes: float | None = None  # The least that memory must move. If given, the row shows its bound.
     derive: Callable[[dict[str, float]], dict[str, dict[str, float]]] | None = None  # Notes to show instead of ratios.

@@ -157,6 +157,7 @@ def folder(tmp_path, monkeypatch):
 def test_what_was_tuned_serves_similar_sizes_on_that_gpu_and_damage_is_a_miss(folder):
     choice = Choice(replace(config.CONFIGS[2], stages=4), Order(4, True))
     tuned.record(GPU, product(4096), choice)
+    assert tuned.lookup(GPU, product(4100)) == choice
     assert tuned.lookup(GPU, product(4096, depth=264)) == choice  # A weight gradient's tokens are its depth.
     launch = Lowering([product(4100)], H100, prefer=lambda step: tuned.lookup(GPU, step)).launches[-1]
     assert (launch.kernel.config, (launch.sizes["band"], launch.sizes["dynamic"])) == choice

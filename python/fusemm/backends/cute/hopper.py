@@ -208,16 +208,16 @@ class HopperGemm:
         tile: Tile,
         stages: Stages,
         accumulators: list[list[Var]],
-        rows: list[Scalar],
+        atom_rows: list[Scalar],
         warp: Scalar,
         loan: Loan | None,
     ) -> None:
         plan, config = self.plan, self.config
         overlapped = bool(accumulators) and not plan.promotes
-        a_start = isa.settled(wgmma.descriptor(shared_base() + (rows or [0])[0] * LINE_BYTES, plan.a))
+        a_start = isa.settled(wgmma.descriptor(shared_base() + (atom_rows or [0])[0] * LINE_BYTES, plan.a))
         b_start = isa.settled(wgmma.descriptor(shared_base() + config.tile_m * LINE_BYTES, plan.b))
         apart = ATOM * (1 if config.pingpong else 2) * LINE_BYTES >> 4
-        a_starts = [a_start + atom * apart for atom in range(len(rows))]
+        a_starts = [a_start + atom * apart for atom in range(len(atom_rows))]
         partials = [[Var(0.0) for _ in accumulator] for accumulator in accumulators] if plan.promotes else accumulators
         previous, count = Var(Int32(0)), self._stage_count(tile)
 

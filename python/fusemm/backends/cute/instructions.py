@@ -110,6 +110,10 @@ def load(address: Scalar, bits: int = 32, live: Scalar = True) -> Scalar:
     return ptx(guarded(f"ld.global.{_ACCESS[bits]} $0, [$1];", 2), address, live, update=[Int32(0)])[0]
 
 
+def load_pointer(table: Scalar, index: Scalar) -> Scalar:
+    return load(table + Int64(index) * 8, 64)
+
+
 def store(address: Scalar, value: Scalar, bits: int = 32, live: Scalar = True) -> None:
     ptx(guarded(f"st.global.{_ACCESS[bits]} [$0], $1;", 2), address, value, live)
 

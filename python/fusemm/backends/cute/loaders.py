@@ -39,7 +39,7 @@ def spanning_axes(bits: int) -> tuple[list[int], list[int]]:
 
 def spanning_coordinates(pointers: Scalar, group: Scalar) -> list[Scalar]:
     """Of that group's pointer, in a descriptor whose base is `pointers & -16`."""
-    distance = isa.load(pointers + Int64(group) * 8, 64) - (pointers & -16)
+    distance = isa.load_pointer(pointers, group) - (pointers & -16)
     return [Int32(distance >> shift) & (_FAR - 1) for shift in (4, 34)]
 
 
@@ -154,7 +154,7 @@ class CopyLoader(Loader):
         target, extent = isa.swizzled(thread * 16, LINE_BYTES), Int32(args[f"{self.name}.rows"])
         line_bytes, base = Int32(args[f"{self.name}.stride"]) * size, args[f"{self.name}.{self.plane}"]
         if self.source.indirect:
-            base = isa.load(base + Int64(tile.group) * 8, 64)
+            base = isa.load_pointer(base, tile.group)
         elif not self.source.gather:
             base = base + Int64(self._batch(args, tile)) * args[f"{self.name}.between"] * size
 

@@ -59,8 +59,10 @@ class Product:
         ]
         if self._mainloop == BLACKWELL and _blackwell_takes_scales(step, a, b):
             self._supplies = [Supply.packed(a), Supply.packed(b)]
-        packed = [self._supplies[0].beside(Supply.packed(b)), Supply.packed(b)]
-        self._swapped_supplies = packed if scaled_along_depth(b) else self._supplies
+        self._swapped_supplies = self._supplies
+        if scaled_along_depth(b):
+            weights = Supply.packed(b)
+            self._swapped_supplies = [self._supplies[0].beside(weights), weights]
 
     @property
     def can_claim_tiles(self) -> bool:
@@ -92,7 +94,9 @@ class Product:
             return _blackwell(self.plan, self._step.hints)
         if self._mainloop == PORTABLE:
             return self._portable(wanted)
-        plan = self.plan(wanted) if wanted and not self.plan(wanted).objection() else self.hopper_plans()[0]
+        plan = self.plan(wanted) if wanted else None
+        if plan is None or plan.objection():
+            plan = self.hopper_plans()[0]
         return SwappedGemm(plan) if isinstance(plan, SwappedPlan) else HopperGemm(plan)
 
     def _portable(self, wanted: Config | None) -> PortableGemm:

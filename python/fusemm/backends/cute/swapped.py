@@ -51,9 +51,8 @@ class SwappedGemm(HopperGemm):
         sides = [weights._replace(offset=plan.panels * panel_bytes)]
         sides += [tokens._replace(offset=panel * panel_bytes, depth=panel * 64) for panel in range(plan.panels)]
         if plan.b.scales:
-            sides.append(
-                Side(begin_scales(plan, args, work.tile), plan.scales_offset, plan.scale_bytes, plan.scale_bytes)
-            )
+            start = begin_scales(plan, args, work.tile)
+            sides.append(Side(start, plan.scales_offset, between_stages=plan.scale_bytes, tma_bytes=plan.scale_bytes))
         return sides
 
     def _consume(self, args: Mapping[str, Any], records: Records, stages: Stages, warp: Scalar) -> None:
@@ -77,7 +76,7 @@ class SwappedGemm(HopperGemm):
         own_row = plan.accumulator_run(run, side) * 32 + (strip & 1) * STRIP
         offsets = [32 * plan.accumulator_run(atom * (1 if paired else 2), 0) for atom in range(plan.weight_atoms)]
         accumulators = [[Var(0.0) for _ in range(config.tile_m // 2)] for _ in offsets]
-        reader = WeightReader(plan, driver.args, tile, isa.settled(shared_base()), own_row, offsets)
+        reader = WeightReader(plan, driver.args, tile, own_row, offsets)
         for live in self._live_atoms(tile, list(range(0, config.tile_m, ATOM))):
             used = [accumulator[: 32 * live] for accumulator in accumulators] if live else []
             self._expand_and_multiply(tile, stages, used, reader)

@@ -56,7 +56,7 @@ class TensorIO:
         self._strides = (down, 1 if access.staged else across, between)
         self._base = args[f"{name}.address"]
         if access.indirect:
-            self._base = isa.load(self._base + Int64(tile.group) * 8, 64)
+            self._base = isa.load_pointer(self._base, tile.group)
 
     def first_column(self, part: Part, patch: Patch) -> Scalar:
         return part.column(patch.column, self._columns)

@@ -9,7 +9,7 @@ from ...formats.dtypes import BF16, BITS, E8M0, FP4
 from ...formats.layouts import ATOM_BLOCKS, ATOM_BYTES
 from . import convert
 from . import instructions as isa
-from .dsl import Scalar, greatest, instruction, least, ptx, quotient
+from .dsl import Scalar, greatest, instruction, least, ptx, quotient, shared_base
 from .loaders import read_strip
 from .plan import ATOM, LINE_BYTES, STRIP
 from .scheduler import Tile
@@ -54,15 +54,16 @@ class WeightReader:
     """For one tile, and a warp whose strips of weights start at `row` plus each of `offsets`."""
 
     def __init__(
-        self, plan: SwappedPlan, args: Mapping[str, Any], tile: Tile, base: Scalar, row: Scalar, offsets: Sequence[int]
+        self, plan: SwappedPlan, args: Mapping[str, Any], tile: Tile, row: Scalar, offsets: Sequence[int]
     ) -> None:
-        self._plan, self._depth, self._base, self._row, self._offsets = plan, tile.depth_end, base, row, offsets
+        self._plan, self._depth, self._row, self._offsets = plan, tile.depth_end, row, offsets
+        self._base = isa.settled(shared_base())
         # Through a shuffle, or what follows from it would be kept between tiles, spilled, and reloaded in each stage.
         self._bits, lane = BITS[plan.b.dtype], isa.shuffle(isa.lane_index(), isa.lane_index())
         self._quarter, own = lane & 3, row + (lane >> 2)
         line, byte = (row + (lane & 15), lane & 16) if plan.a.shuffled else (own, self._quarter * 2 * (self._bits == 8))
         self._line = isa.swizzled(line * plan.line_bytes + byte, plan.line_bytes)
-        self._table = base + plan.table_offset + lane * 4
+        self._table = self._base + plan.table_offset + lane * 4
         held = [offset + lower for offset in offsets for lower in (0, 8)]
         self._scale_places = {at: locate_scales(plan, tile, own, at, Int32(args["columns"])) for at in held}
 
