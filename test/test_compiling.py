@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -91,6 +92,18 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_rebuild(folder, monkeypatch)
     assert [cache.fetch("a", build_code) for _ in range(2)] == [b"code"] * 2 and build_code.call_count == 3
     monkeypatch.setenv("FUSEMM_CACHE_DIR", str(next(folder.iterdir()) / "below a file"))
     assert cache.fetch("a", build_code) == b"code"
+
+
+@pytest.mark.parametrize("name", ["backends/cute/more/tiles.py", "pushpull/point.py"])
+def test_every_source_file_is_part_of_the_key(name, tmp_path):
+    changed = shutil.copytree(ROOT / "python/fusemm", tmp_path / "fusemm") / name
+    changed.parent.mkdir(exist_ok=True)
+
+    def digest(source):
+        changed.write_text(source)
+        return python("-c", "from fusemm.runtime import cache; print(cache.toolchain().hex())", cwd=tmp_path)
+
+    assert digest("ROWS = 64") != digest("ROWS = 128")
 
 
 ONE_PROCESS = """if True:

@@ -16,7 +16,6 @@ import cutlass
 logger = logging.getLogger("fusemm")
 
 _DIGEST_BYTES = 32
-_KERNEL_SOURCES = ("backends/cute", "formula", "raw", "formats", "runtime", "jax")
 
 
 def directory() -> Path:
@@ -31,8 +30,11 @@ def toolchain() -> bytes:
     package = Path(__file__).parent.parent
     switches = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
     facts = (cutlass.__version__, str(getattr(cutlass, "CUDA_VERSION", "")), platform.machine(), switches)
-    sources = [path.read_bytes() for folder in _KERNEL_SOURCES for path in sorted((package / folder).glob("*.py"))]
-    return hashlib.sha256(b"\0".join([repr(facts).encode(), *sources])).digest()
+    digest = hashlib.sha256(repr(facts).encode())
+    for path in sorted(package.rglob("*.py")):
+        digest.update(b"\0" + path.relative_to(package).as_posix().encode() + b"\0")
+        digest.update(path.read_bytes())
+    return digest.digest()
 
 
 def _read(path: Path) -> bytes | None:
