@@ -7,13 +7,13 @@ import torch
 from torch.nn.functional import grouped_mm, silu
 
 import fusemm
-from fusemm.engine.call import Call
 from fusemm.engine.operation import Operation
 from fusemm.formats.dtypes import BF16, HALF
 from fusemm.formula.activations import silu as silu_curve
 from fusemm.fusions.gradients import dprob_view
 from fusemm.fusions.products import grouped_product
 from fusemm.fusions.results import store_result
+from fusemm.program.call import Call
 
 from . import quack_peer as quack
 from .contest import OURS, SUSTAINED, Contest, Entrant

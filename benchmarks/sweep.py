@@ -15,23 +15,23 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from fusemm.backends.cute import config
-from fusemm.backends.cute.config import Choice, Costs
 from fusemm.backends.cute.mainloops import Product
 from fusemm.backends.cute.plan import Config
-from fusemm.backends.cute.targets import Target
-from fusemm.engine.call import scale_view
-from fusemm.engine.program import Operand, Tiles
+from fusemm.backends.cute.sm90 import cost_model as config
+from fusemm.backends.cute.sm90.cost_model import Choice, Costs
 from fusemm.fusions.dense_swiglu import SWIGLU
 from fusemm.fusions.grouped_glu import GLU
 from fusemm.fusions.grouped_wgrad import WGRAD
 from fusemm.layers.api import make_options
 from fusemm.layers.dense import MLP
 from fusemm.layers.experts import MOE
+from fusemm.program.call import scale_view
+from fusemm.program.steps import FusedStep, Operand
 from fusemm.quantization import FORMATS
 from fusemm.runtime import device
+from fusemm.runtime.targets import Target
 from fusemm.tools import precompile, timing, tuning
-from fusemm.tools.rehearsal import Rehearsal, by_events
+from fusemm.tools.synthetic import SyntheticGemm, by_events
 
 from . import data
 from .data import Workload
@@ -57,11 +57,11 @@ def _operations(w: Workload) -> Iterator[tuple]:
     yield f"{layer.name}.backward", layer.backward, arrays | saved | {"grad": w.dy[:tokens], "wanted": tuple(arrays)}
 
 
-def products(w: Workload) -> dict[str, Tiles]:
+def products(w: Workload) -> dict[str, FusedStep]:
     """Every GEMM of the workload's fusions and layer, and the forward ones again with quantised weights."""
     found = {}
     for name, operation, arguments in _operations(w):
-        steps = [step for step in operation.program(arguments)[0].steps if isinstance(step, Tiles) and step.a]
+        steps = [step for step in operation.program(arguments)[0].steps if isinstance(step, FusedStep) and step.a]
         for number, step in enumerate(steps):
             found[f"{name}.{number}"] = step
             for packing in ("mxfp8", "nvfp4") if name.endswith("forward") else ():
@@ -71,7 +71,7 @@ def products(w: Workload) -> dict[str, Tiles]:
     return found
 
 
-def contenders(step: Tiles) -> list[Choice]:
+def contenders(step: FusedStep) -> list[Choice]:
     """Those that the model does not think hopeless."""
     product = Product(step, TARGET)
     plans = product.hopper_plans()
@@ -85,8 +85,8 @@ def measure(path: Path, families: list[str]) -> None:
     list(precompile.in_parallel((x for y in lowerings for x in y.launches), TARGET.arch, os.cpu_count()))
     rows = []
     for w, name, step, choices in work:
-        with device.current(0), Rehearsal(step) as rehearsal:
-            runs = {x.config: rehearsal.run_of(tuning.lower(step, TARGET, x)) for x in choices}
+        with device.current(0), SyntheticGemm(step) as synthetic:
+            runs = {x.config: synthetic.run_of(tuning.lower(step, TARGET, x)) for x in choices}
             times = timing.interleave(runs, by_events, rounds=3, burst_ms=2)
         rows.append([asdict(w), name, [[astuple(option), ms] for option, ms in times.items()]])
         path.write_text(json.dumps(rows))

@@ -9,7 +9,8 @@ from pathlib import Path
 # Root may write anywhere, so after its imports the child becomes an ordinary user if asked.
 CHILD = """if True:
     import logging, os, sys
-    from fusemm.runtime import compiler, device
+    from fusemm.backends.cute import compiler
+    from fusemm.runtime import device
     from fusemm.tools import comparison
     logging.basicConfig()
     logging.getLogger("fusemm").setLevel("INFO")

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from fusemm import pushpull
-from fusemm.backends.cute.targets import HOPPER, PORTABLE
+from fusemm.runtime.targets import HOPPER, PORTABLE
 from fusemm.tools.examples import Sizes
 
 from . import trials

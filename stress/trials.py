@@ -10,14 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusemm.backends.cute import config, portable
-from fusemm.backends.cute.config import Choice, Order
 from fusemm.backends.cute.plan import Config
-from fusemm.backends.cute.targets import ARCHITECTURES, HOPPER, PORTABLE
-from fusemm.runtime import device, tuned, verdicts
+from fusemm.backends.cute.sm80 import kernel as portable
+from fusemm.backends.cute.sm90 import cost_model as config
+from fusemm.backends.cute.sm90.cost_model import Choice, Order
+from fusemm.runtime import device, verification
+from fusemm.runtime.targets import ARCHITECTURES, HOPPER, PORTABLE
 from fusemm.tensor_adapter import register
 from fusemm.tools.comparison import GpuCopyAdapter, disagreement
 from fusemm.tools.examples import EXAMPLES, USUAL, Sizes, on_host
+from fusemm.tools.forcing import forcing
 
 DRAWS = 8  # Of sizes in one block, which shares its kernels.
 
@@ -76,11 +78,11 @@ def run_on_gpu(block: Block, chance: random.Random, example, sanitized: bool) ->
 
     A sanitizer gets one cluster that claims its tiles, so that every ring wraps, and arrays of their true size.
     """
-    os.environ[verdicts.SETTING] = block.mainloop
+    os.environ[verification.SETTING] = block.mainloop
     os.environ["CUDNNFE_CLUSTER_OVERLAP_MARGIN"] = str(1000 if sanitized else chance.choice((0, 60, 64, 129, 1000)))
     adapter = register(GpuCopyAdapter(0, guard=0 if sanitized else 4096))
     order = Order(chance.choice((2, 4, 16)), sanitized or chance.random() < 0.5)
-    with device.current(0), tuned.forcing(Choice(block.config, order)):
+    with device.current(0), forcing(Choice(block.config, order)):
         return adapter.run(example)
 
 

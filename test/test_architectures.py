@@ -13,9 +13,12 @@ from oracle import BF16, E4M3, FP4
 from processes import ROOT, python, run
 from test_layers import build, ours, results
 
-from fusemm.backends.cute import blackwell, loaders, tcgen05
-from fusemm.backends.cute.targets import ARCHITECTURES, BLACKWELL, HOPPER, PORTABLE, Target
-from fusemm.runtime import compiler, device
+from fusemm.backends.cute import compiler
+from fusemm.backends.cute.operands import loaders
+from fusemm.backends.cute.sm100 import kernel as blackwell
+from fusemm.backends.cute.sm100 import tcgen05
+from fusemm.runtime import device
+from fusemm.runtime.targets import ARCHITECTURES, BLACKWELL, HOPPER, PORTABLE, Target
 from fusemm.tools.precompile import launches_of
 
 TARGETS = [

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fusemm.backends.cute import compat
+from fusemm.backends.cute.isa import compat
 
 VALUE, RESULT = SimpleNamespace(type="i32"), object()
 

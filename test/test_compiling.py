@@ -18,11 +18,12 @@ from oracle import BF16
 from processes import ROOT, python
 
 import fusemm
+from fusemm.backends.cute import compiler
 from fusemm.backends.cute.lowering import Lowering, Target
 from fusemm.engine import operation
 from fusemm.fusions.dense_swiglu import SWIGLU
 from fusemm.fusions.grouped_glu import GLU
-from fusemm.runtime import cache, compiler
+from fusemm.runtime import cache
 from fusemm.tools import precompile
 
 H100 = Target("sm_90a", 132)
@@ -116,7 +117,7 @@ ONE_PROCESS = """if True:
     if sys.argv[1] == "cpu":
         from fusemm.backends.cute.lowering import Lowering, Target
         from fusemm.fusions.dense_swiglu import SWIGLU
-        from fusemm.runtime import compiler
+        from fusemm.backends.cute import compiler
         compiler.function(Lowering(SWIGLU.program(case[1])[0].steps, Target("sm_90a", 132)).launches[0], "sm_90a")
     for kind in ("torch", "jax") * (sys.argv[1] == "cuda"):
         oracle.check(*case, libraries.library(f"{kind}-cuda").run(*case))
@@ -133,7 +134,7 @@ def test_processes_share_what_one_of_them_compiles(where, folder):
 
 
 def test_jax_lowers_for_a_gpu_once_for_all_shapes(folder, caplog, monkeypatch):
-    from fusemm.jax import launches, programs
+    from fusemm.backends.xla import launches, programs
 
     monkeypatch.setattr(launches, "_custom_calls", {})
     monkeypatch.setattr(programs, "_first_gpu", lambda: SimpleNamespace(local_hardware_id=0))
@@ -147,7 +148,7 @@ def test_jax_lowers_for_a_gpu_once_for_all_shapes(folder, caplog, monkeypatch):
 
 
 def test_jax_fences_the_launches_that_write_in_place(monkeypatch):
-    from fusemm.jax import programs
+    from fusemm.backends.xla import programs
 
     monkeypatch.setattr(programs, "_first_gpu", lambda: SimpleNamespace(local_hardware_id=0))
     monkeypatch.setattr(programs, "lower_for_device", lambda program, *_: Lowering(program.steps, H100))

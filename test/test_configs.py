@@ -17,14 +17,16 @@ from test_architectures import compiled_ptx
 from test_layers import jax_moe, results
 
 import fusemm
-from fusemm.backends.cute import config
-from fusemm.backends.cute.config import Choice, Order
+from fusemm.backends.cute import tuned
 from fusemm.backends.cute.lowering import Lowering, always
-from fusemm.backends.cute.targets import Target
+from fusemm.backends.cute.sm90 import cost_model as config
+from fusemm.backends.cute.sm90.cost_model import Choice, Order
 from fusemm.engine import operation
-from fusemm.engine.program import Tiles
-from fusemm.runtime import device, tuned
+from fusemm.program.steps import FusedStep
+from fusemm.runtime import device
+from fusemm.runtime.targets import Target
 from fusemm.tools import tuning
+from fusemm.tools.forcing import forcing
 
 H100, GPU = Target("sm_90a", 132), device.Facts("NVIDIA H100", (9, 0), 132)
 SWAPPED = [option for option in config.CONFIGS if option.swapped]
@@ -42,7 +44,7 @@ def product(rows, width=256, depth=256, packing=None, experts=0, dtype=oracle.BF
     with operation.recording() as programs:
         given = fusemm.quantize(weights, packing) if packing else weights
         fusemm.linear(np.ones((4, 128), dtype), given, activation="swiglu", group_ends=ends)
-    step = next(step for step in programs[-1].steps if isinstance(step, Tiles) and step.a)
+    step = next(step for step in programs[-1].steps if isinstance(step, FusedStep) and step.a)
     return replace(step, problem=step.problem._replace(rows=rows, columns=width, depth=depth))
 
 
@@ -66,7 +68,7 @@ def test_every_config_gives_the_same_right_bits(forced):
 
     usual = layer()
     for order in (Order(2, dynamic=True), Order(16, dynamic=False)):
-        with tuned.forcing(Choice(forced, order)):
+        with forcing(Choice(forced, order)):
             oracle.check(*glu, lib.run(*glu))
             np.testing.assert_equal(layer(), usual)
 
@@ -89,7 +91,7 @@ def test_a_token_gets_the_same_bits_from_quantised_weights_in_any_batch(where, p
     wanted = layer(300, fusemm.dequantize(weights).to(dtype))
     assert wanted.isfinite().all()
     for forced, rows in zip((*SWAPPED, config.CONFIGS[0]), (1, 20, 33, 7, 64, 65, 300, 300), strict=True):
-        with tuned.forcing(Choice(forced)):
+        with forcing(Choice(forced)):
             assert torch.equal(layer(rows, weights), wanted[:rows]), label(forced)
 
 
@@ -100,7 +102,7 @@ def test_shuffling_mxfp8_tokens_changes_no_bit():
     a, b = (fusemm.quantize(values, "mxfp8") for values in (x, w))
 
     def product_with(forced):
-        with tuned.forcing(Choice(forced)):
+        with forcing(Choice(forced)):
             return fusemm.gemm_amax_wrapper_sm100(a.data, b.data, a.scales, b.scales)[0]
 
     wanted = product_with(config.CONFIGS[0])
@@ -117,7 +119,7 @@ def test_extreme_scales_are_applied_exactly(where, packing, rows):
     weights.scales.view(torch.uint8)[:4, 0, 0, 0, 0, 0] = torch.tensor([0, 1, 240, 255], device=where)
     x = torch.zeros(2, 32, dtype=torch.bfloat16, device=where)
     x[:, 0] = 4
-    with tuned.forcing(Choice(next(option for option in SWAPPED if option.tile_m == rows))):
+    with forcing(Choice(next(option for option in SWAPPED if option.tile_m == rows))):
         found = fusemm.linear(x, weights)[1].double().cpu()
     np.testing.assert_array_equal(found, [4 * element * 2.0 ** (code - 127) for code in (0, 1, 240)] + [np.nan])
 
@@ -197,7 +199,7 @@ def test_jax_clears_the_counter_for_every_pass_of_a_loop():
 
     with (
         mock.patch.dict(os.environ, CUDNNFE_CLUSTER_OVERLAP_MARGIN="1000"),
-        tuned.forcing(Choice(config.CONFIGS[0], Order(2, True))),
+        forcing(Choice(config.CONFIGS[0], Order(2, True))),
     ):
         claimed = gradients()
     np.testing.assert_equal(claimed, gradients())

@@ -7,8 +7,8 @@ from oracle import BF16
 
 import fusemm
 from fusemm import formula as f
-from fusemm.backends.cute.targets import Target
-from fusemm.runtime import compiler
+from fusemm.backends.cute import compiler
+from fusemm.runtime.targets import Target
 from fusemm.tools.precompile import launches_of
 
 RANDOM = np.random.default_rng(0)

@@ -186,14 +186,16 @@ def test_torch_compile_takes_one_dynamic_graph(where, label):
 
 @pytest.mark.parametrize("label", ["linear-grouped-pairs", "mlp-blocks32", "moe-gpt_oss"])
 def test_opcheck(where, label, monkeypatch):
-    from fusemm.torch import autograd, ops
+    from fusemm.layers import torch_autograd, torch_ops
 
     calls, lib, (layer, arrays, options) = [], library(f"torch-{where}"), build(label)
     monkeypatch.setattr(
-        autograd._Eager, "apply", lambda layer, options, _, *tensors: calls.append((tensors, options)) or tensors[0]
+        torch_autograd._Eager,
+        "apply",
+        lambda layer, options, _, *tensors: calls.append((tensors, options)) or tensors[0],
     )
     ours(layer, options)(**{name: lib.array(x).requires_grad_(name not in INTEGERS) for name, x in arrays.items()})
-    tensors, settings = calls[0][0], ops._encode(calls[0][1])
+    tensors, settings = calls[0][0], torch_ops._encode(calls[0][1])
     forward, backward = (getattr(torch.ops.fusemm, layer + suffix).default for suffix in ("", "_backward"))
     assert set(torch.library.opcheck(forward, (*tensors, *settings, True)).values()) == {"SUCCESS"}
     detached = [x if x is None else x.detach() for x in tensors]

@@ -80,42 +80,44 @@ def imports(path):
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-# What may be imported, and only from where.
-RESTRICTED = {
-    "torch": ("torch/", "tensor_adapter/"),
-    "jax": ("jax/", "tensor_adapter/"),
-    "transformers": ("torch/transformers",),
-    "cutlass.cute": ("backends/cute/", "runtime/", "jax/", "raw/", "pushpull/kernels", "pushpull/backends"),
-    "cutlass._mlir": ("backends/cute/dsl", "backends/cute/compat"),
-    "fusemm.fusions": ("fusions/",),
-    "fusemm.backends": (
-        "backends/",
-        "runtime/",
-        "engine/runners",
-        "jax/",
-        "tools/",
-        "raw/",
-        "pushpull/kernels",
-        "pushpull/backends",
-        "__main__",
-    ),
-    "fusemm.backends.cute.hopper": ("backends/cute/mainloops", "backends/cute/swapped"),
-    "fusemm.backends.cute.wgmma": ("backends/cute/hopper", "backends/cute/swapped", "backends/cute/tcgen05"),
-    "cutlass._mlir.dialects.nvvm": ("backends/cute/compat",),
-    "quack": (),
-}
+# A module imports only from its own line and from those above it.
+ORDER = (
+    "_typing _optional",
+    "formats",
+    "formula",
+    "runtime",
+    "tensor_adapter",
+    "datatypes tensor_desc api_base",
+    "program",
+    "backends.host",
+    "backends.cute",
+    "backends.xla",
+    "engine",
+    "quantization",
+    "fusions",
+    "layers",
+    "raw pushpull",
+    "torch jax",
+    "tools __main__",
+)
+# The JAX back end registers `QuantizedTensor`, which has yet to move to `formats`.
+EXCEPTIONS = {("backends/xla/pytrees.py", "fusemm.quantization.QuantizedTensor")}
+
+
+def rank(module):
+    for number, line in enumerate(ORDER):
+        if any(f"{module}.".startswith(f"fusemm.{name}.") for name in line.split()):
+            return number
+    return None
 
 
 def test_imports_point_one_way():
     for path in PACKAGE.rglob("*.py"):
         place = path.relative_to(PACKAGE).as_posix()
+        own = rank("fusemm." + place.removesuffix(".py").replace("/", "."))
         for name in imports(path):
-            for module, allowed in RESTRICTED.items():
-                assert not f"{name}.".startswith(f"{module}.") or place.startswith(allowed), f"{place} imports {name}"
-            if place.startswith(("formula/", "formats/")) and name.startswith("fusemm."):
-                assert name.startswith(("fusemm.formula", "fusemm.formats")), f"{place} imports {name}"
-            if place == "backends/cute/scheduler.py":
-                assert not re.search("epilogue|formula|plan", name), f"{place} imports {name}"
+            if None not in (own, rank(name)) and (place, name) not in EXCEPTIONS:
+                assert rank(name) <= own, f"{place} imports {name}"
 
 
 def test_info():

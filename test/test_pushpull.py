@@ -8,8 +8,8 @@ from processes import python
 from scipy.ndimage import map_coordinates
 
 from fusemm import pushpull
-from fusemm.backends.cute.targets import Target
-from fusemm.runtime import compiler
+from fusemm.backends.cute import compiler
+from fusemm.runtime.targets import Target
 from fusemm.tools.precompile import launches_of
 
 FIELD, POINTS = (5, 4, 6), (3, 2, 2)

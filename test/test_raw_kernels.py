@@ -9,8 +9,8 @@ import torch
 from cutlass import Float32, cute
 
 import fusemm
-from fusemm.backends.cute.targets import Target
-from fusemm.runtime import compiler
+from fusemm.backends.cute import compiler
+from fusemm.runtime.targets import Target
 from fusemm.tools.precompile import launches_of
 
 

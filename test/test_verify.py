@@ -8,7 +8,7 @@ from processes import python
 
 import fusemm
 from fusemm.__main__ import describe
-from fusemm.runtime import device, verdicts
+from fusemm.runtime import device, verification
 from fusemm.tools import comparison, examples, verify
 
 B200, H100 = device.Facts("NVIDIA B200", (10, 0), 148), device.Facts("NVIDIA H100", (9, 0), 132)
@@ -28,8 +28,8 @@ CHILDREN = {
 
 @pytest.fixture(autouse=True)
 def no_verdicts_yet(tmp_path, monkeypatch):
-    monkeypatch.delenv(verdicts.SETTING, raising=False)
-    monkeypatch.setattr(verdicts, "_folder", lambda: tmp_path)
+    monkeypatch.delenv(verification.SETTING, raising=False)
+    monkeypatch.setattr(verification, "_folder", lambda: tmp_path)
 
 
 def verify_with(monkeypatch, child, gpu, mainloop, timeout=60):
@@ -39,36 +39,36 @@ def verify_with(monkeypatch, child, gpu, mainloop, timeout=60):
 
 
 def test_blackwell_is_off_until_it_passes_on_that_model_and_version(monkeypatch):
-    assert verdicts.mainloop(B200) == "portable" and "blackwell: unverified" in describe(B200)
+    assert verification.mainloop(B200) == "portable" and "blackwell: unverified" in describe(B200)
     assert verify_with(monkeypatch, "import os; assert os.environ['FUSEMM_MAINLOOP'] == 'blackwell'", B200, "blackwell")
-    assert verdicts.mainloop(B200) == "blackwell"
-    assert verdicts.mainloop(B200._replace(name="NVIDIA GB200")) == "portable"
-    monkeypatch.setattr(verdicts, "__version__", "99")
-    assert verdicts.mainloop(B200) == "portable"
+    assert verification.mainloop(B200) == "blackwell"
+    assert verification.mainloop(B200._replace(name="NVIDIA GB200")) == "portable"
+    monkeypatch.setattr(verification, "__version__", "99")
+    assert verification.mainloop(B200) == "portable"
 
 
 @pytest.mark.parametrize("child", list(CHILDREN), ids=["hangs", "crashes", "wrong numbers"])
 def test_a_failing_child_leaves_the_path_off(monkeypatch, capsys, child):
-    verdicts.record(B200, "blackwell", True)
+    verification.record(B200, "blackwell", True)
     assert not verify_with(monkeypatch, child, B200, "blackwell", 1 if "sleep" in child else 120)
-    assert CHILDREN[child] in capsys.readouterr().out and verdicts.mainloop(B200) == "portable"
+    assert CHILDREN[child] in capsys.readouterr().out and verification.mainloop(B200) == "portable"
 
 
 def test_the_choice_of_mainloop(monkeypatch, tmp_path):
-    assert verdicts.mainloop(H100) == "hopper"
-    verdicts.record(H100, "hopper", False)
-    assert verdicts.mainloop(H100) == "portable"
-    verdicts.record(H100, "portable", False)
+    assert verification.mainloop(H100) == "hopper"
+    verification.record(H100, "hopper", False)
+    assert verification.mainloop(H100) == "portable"
+    verification.record(H100, "portable", False)
     with pytest.raises(RuntimeError, match="Every mainloop failed"):
-        verdicts.mainloop(H100)
+        verification.mainloop(H100)
     for path in tmp_path.iterdir():
         path.write_text("{")
-    assert verdicts.mainloop(H100) == "hopper"
-    monkeypatch.setenv(verdicts.SETTING, "portable")
-    assert verdicts.mainloop(H100) == "portable"
-    monkeypatch.setenv(verdicts.SETTING, "blackwell")
+    assert verification.mainloop(H100) == "hopper"
+    monkeypatch.setenv(verification.SETTING, "portable")
+    assert verification.mainloop(H100) == "portable"
+    monkeypatch.setenv(verification.SETTING, "blackwell")
     with pytest.raises(ValueError, match="FUSEMM_MAINLOOP must be hopper or portable"):
-        verdicts.mainloop(H100)
+        verification.mainloop(H100)
 
 
 def test_the_examples_cover_every_fusion_and_leave_nothing_unwritten():

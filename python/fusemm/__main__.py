@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from . import __version__
-from .backends.cute.targets import ARCHITECTURES, BLACKWELL, HOPPER, PORTABLE, UNVERIFIED
+from .runtime.targets import ARCHITECTURES, BLACKWELL, HOPPER, PORTABLE, UNVERIFIED
 
 _PACKAGES = ("nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-bindings", "numpy", "ml_dtypes", "torch", "jax")
 
@@ -21,16 +21,17 @@ def _version(package: str) -> str:
 
 
 def describe(gpu: Any) -> str:
-    from .runtime import verdicts
+    from .runtime import verification
 
     try:
-        chosen, notes = verdicts.mainloop(gpu), []
+        chosen, notes = verification.mainloop(gpu), []
     except (RuntimeError, ValueError) as error:
         return str(error)
     for name in ARCHITECTURES[gpu.arch].mainloops:
         untried = "unverified, and off until verify passes" if name in UNVERIFIED else "verify not run"
         notes.append(
-            f"{name}: " + {None: untried, True: "verify passed", False: "verify failed"}[verdicts.verdict(gpu, name)]
+            f"{name}: "
+            + {None: untried, True: "verify passed", False: "verify failed"}[verification.verdict(gpu, name)]
         )
     return f"{gpu.name}, {gpu.sm_count} SMs, {gpu.arch}: uses the {chosen} mainloop ({'; '.join(notes)})"
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .engine.call import Call, padded_depth
-from .engine.epilogue import Epilogue
 from .engine.operation import Operation
-from .engine.program import Operand, Problem, View
 from .formats.dtypes import E4M3, E8M0, F32, FP4, WIDE
 from .formats.layouts import COLUMNS
 from .formula import blocks
+from .program.call import Call, padded_depth
+from .program.epilogue import Epilogue
+from .program.steps import Operand, Problem, View
 
 # Format: the dtypes of values and of scales, and the values per scale.
 FORMATS = {"mxfp8": (E4M3, E8M0, 32), "mxfp4": (FP4, E8M0, 32), "nvfp4": (FP4, E4M3, 16)}

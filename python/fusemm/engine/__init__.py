@@ -1,1 +1,1 @@
-"""From the arguments of a call to a program that any back end can run."""
+"""The warm path: finds a call's program by a cheap key, and runs it where the arrays are."""

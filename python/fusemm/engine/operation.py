@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
+from ..program.call import RUNTIME_FLOAT, Call
+from ..program.steps import Program
 from ..tensor_adapter import protocol
 from ..tensor_adapter.protocol import ArrayInfo, Device, TensorAdapter, adapter_for
-from .call import LATE, Call
-from .program import Program
 from .runners import DeviceRunner, HostRunner, Runner
 
 MAX_PROGRAMS = 1024  # Per operation. They hold sizes, not code, and one takes milliseconds to rebuild.
@@ -119,7 +119,7 @@ class Placement:
 
 def abstracted(value: Any) -> Any:
     """What a definition may see of an argument that is no array."""
-    return LATE if _is_float(value) else tuple(value) if isinstance(value, list) else value
+    return RUNTIME_FLOAT if _is_float(value) else tuple(value) if isinstance(value, list) else value
 
 
 def check_positive(program: Program, arguments: Mapping[str, Any]) -> None:
@@ -193,7 +193,7 @@ class Operation:
         adapter, device = placement.adapter, placement.device
         assert adapter  # Every definition reads an array.
         if adapter.functional:
-            from ..jax.programs import XlaRunner
+            from ..backends.xla.programs import XlaRunner
 
             return XlaRunner(program, idle_clusters(), device.type if device else None)
         assert device

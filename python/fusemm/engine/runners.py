@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from ..backends.host import evaluator
 from ..formats.dtypes import U8
+from ..program.steps import Program
 from ..tensor_adapter.protocol import Device, TensorAdapter
-from .program import Program
 
 
 class Runner(Protocol):
@@ -44,7 +44,7 @@ class HostRunner(_Allocating):
 
 class DeviceRunner(_Allocating):
     def __init__(self, program: Program, adapter: TensorAdapter, device: Device, idle_clusters: int) -> None:
-        from ..runtime.compiler import lower_for_device
+        from ..backends.cute.compiler import lower_for_device
 
         super().__init__(program, adapter, device)
         self.lowering = lower_for_device(program, device.index or 0, idle_clusters)
@@ -54,7 +54,7 @@ class DeviceRunner(_Allocating):
 
     @cached_property
     def _launches(self) -> list[tuple[Callable[..., None], Any, tuple[int, ...], tuple[Any, ...]]]:
-        from ..runtime.compiler import function
+        from ..backends.cute.compiler import function
 
         return [
             (

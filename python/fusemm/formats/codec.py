@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .dtypes import BITS, E5M3, E8M0, F32, FP4, LARGEST
+from .dtypes import BITS, E5M3, E8M0, F32, FP4, LARGEST, U4
 
 _E5M3_RESCALE = np.float32(2.0**112)  # Between its exponent bias, 15, and float32's.
 _NAN_SCALE = 0xFF
@@ -17,6 +17,8 @@ def decode(codes: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == E5M3:
         values = (codes.astype(np.uint32) << 20).view(np.float32) * _E5M3_RESCALE
         return np.where(codes == _NAN_SCALE, np.float32("nan"), values)
+    if dtype == U4:
+        return codes.astype(F32)
     return codes.view(dtype).astype(F32)
 
 
@@ -29,6 +31,8 @@ def encode(values: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == E5M3:
         bits = (np.clip(np.abs(values), 0, LARGEST[dtype]) / _E5M3_RESCALE).view(np.uint32)
         return _with_nan((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20, values)
+    if dtype == U4:
+        return np.clip(np.rint(np.nan_to_num(values)), 0, 15).astype(np.uint8)
     if dtype == FP4:
         values = np.where(np.isnan(values), np.float32(LARGEST[FP4]), values)  # FP4 has no NaN.
     if dtype in LARGEST:

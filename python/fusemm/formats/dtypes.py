@@ -8,6 +8,7 @@ import numpy as np
 F16, BF16, F32, F64 = "float16", "bfloat16", "float32", "float64"
 E4M3, E5M2, E8M0, FP4 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn"
 E5M3 = "float8_e5m3"  # Unsigned scales. No array library has this type, so it travels in E4M3 storage.
+U4 = "uint4"  # Codes of 0 to 15, two a byte like FP4. They travel in uint8 storage.
 U8, I8, I32, I64 = "uint8", "int8", "int32", "int64"
 
 HALF = (BF16, F16)
@@ -29,7 +30,7 @@ CUTLASS_NAMES = {
     E8M0: "Float8E8M0FNU",
     FP4: "Float4E2M1FN",
 }
-BITS = {F16: 16, BF16: 16, F32: 32, F64: 64, I32: 32, I64: 64, FP4: 4} | dict.fromkeys(
+BITS = {F16: 16, BF16: 16, F32: 32, F64: 64, I32: 32, I64: 64, FP4: 4, U4: 4} | dict.fromkeys(
     (U8, I8, "bool", E4M3, E5M2, E8M0, E5M3), 8
 )
 # Conversions to these types saturate.

@@ -3,7 +3,7 @@
 The formulas use only operators, so the host runs them on NumPy index arrays and kernels on registers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 ROWS, COLUMNS = 0, 1
@@ -33,8 +33,10 @@ def atom_counts(rows: int, depth: int, block: int) -> tuple[int, int]:
     return ceil_div(rows, ATOM_ROWS), ceil_div(ceil_div(depth, block), ATOM_BLOCKS)
 
 
-def _divide(index: Any, power_of_two: int) -> Any:
-    return index >> (power_of_two.bit_length() - 1)
+def _divide(index: Any, size: int) -> Any:
+    if size & (size - 1):
+        return index // size
+    return index >> (size.bit_length() - 1)
 
 
 def _within_atom(row: Any, block: Any) -> Any:
@@ -52,12 +54,30 @@ class Layout:
         """What the first row of a ragged group must be a multiple of."""
         return self.block[ROWS]
 
+    def transposed(self) -> "Layout":
+        return replace(self, block=self.block[::-1])
+
     def offset(self, at: Position, strides: Any) -> Any:
         rows, columns = self.block
         return _divide(at.row, rows) * strides[0] + _divide(at.column, columns) * strides[1] + at.group * strides[2]
 
 
 STRIDED = Layout()
+
+
+@dataclass(frozen=True)
+class Halves(Layout):
+    """Two adjacent numbers a group, one for each half of `axis`. That axis's stride is the length of a half."""
+
+    axis: int = ROWS
+
+    def transposed(self) -> "Layout":
+        return replace(self, axis=1 - self.axis)
+
+    def offset(self, at: Position, strides: Any) -> Any:
+        index = at.row if self.axis == ROWS else at.column
+        in_second_half = ((strides[self.axis] - 1 - index) >> 63) & 1  # The sign, as a number.
+        return in_second_half + at.group * strides[2]
 
 
 @dataclass(frozen=True)

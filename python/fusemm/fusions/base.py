@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from ..api_base import APIBase, TensorDesc, TupleDict, warn_experimental_api_once
-from ..engine.call import Call
 from ..engine.operation import Operation, Placement, abstracted, check_positive, idle_clusters, stream_handle
-from ..engine.program import Program
 from ..formats.dtypes import FP4, I64, U8, dtype_name
+from ..program.call import Call
+from ..program.steps import Program
 from ..tensor_adapter.protocol import ArrayInfo, Device, adapter_for
 
 Array = Any  # Of NumPy, torch, JAX or a registered library. A class also takes a TensorDesc as a sample.
@@ -112,7 +112,7 @@ class FusionAPI(APIBase):
         return True
 
     def _lower(self) -> Any:
-        from ..runtime.compiler import lower_for_device
+        from ..backends.cute.compiler import lower_for_device
 
         assert self._device
         return lower_for_device(self._program, self._device.index or 0, idle_clusters())
@@ -122,7 +122,7 @@ class FusionAPI(APIBase):
         if self._compiled_kernel is None:
             functions = []
             if self._device and self._device.type == "cuda":
-                from ..runtime.compiler import function
+                from ..backends.cute.compiler import function
 
                 lowering = self._lower()
                 functions = [function(launch, lowering.target.arch) for launch in lowering.launches]

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any, get_args, get_type_hints
 
 from ..api_base import TupleDict
-from ..engine.call import GROUPS, Call
-from ..engine.epilogue import GATE_LAYOUTS, Epilogue
 from ..formats.dtypes import BF16, F32, FP8, HALF, WIDE
 from ..formats.layouts import COLUMNS
 from ..formula.declarations import KINDS, Reduction
 from ..formula.values import Value, as_value
+from ..program.call import GROUPS, Call
+from ..program.epilogue import GATE_LAYOUTS, Epilogue
 from .base import Array, DType, Fusion, FusionAPI, Stream
 from .products import NARROW, dense_product, grouped_product, input_dtype
 from .results import store_result
@@ -100,8 +100,14 @@ class CustomFusion:
             raise TypeError(f"{self.__name__} got unexpected arguments: {', '.join(sorted(unknown))}")
 
     def __call__(
-        self, a_tensor: Array, b_tensor: Array, padded_offsets: Array = None, *, out_dtype: DType = None,
-        current_stream: Stream = None, **named: Any,
+        self,
+        a_tensor: Array,
+        b_tensor: Array,
+        padded_offsets: Array = None,
+        *,
+        out_dtype: DType = None,
+        current_stream: Stream = None,
+        **named: Any,
     ) -> TupleDict:
         """Grouped if `padded_offsets` is given. `named` holds the formula's inputs, scales, and any ready outputs."""
         self._check_names(named)

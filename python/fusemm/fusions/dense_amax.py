@@ -3,8 +3,8 @@
 import cutlass
 
 from ..api_base import TupleDict
-from ..engine.call import Call
 from ..formats.dtypes import F32
+from ..program.call import Call
 from .base import Array, DType, Fusion, FusionAPI, Pair, Stream
 from .products import NARROW, dense_product
 from .results import ANY_OUTPUT, store_amax, store_result
@@ -26,31 +26,59 @@ class GemmAmaxSm100(FusionAPI):
     fusion = AMAX
 
     def __init__(
-        self, sample_a: Array, sample_b: Array, sample_sfa: Array, sample_sfb: Array, sample_c: Array,
-        sample_amax: Array, acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (128, 128),
-        cluster_shape_mn: Pair | None = (1, 1), sf_vec_size: int = 32,
+        self,
+        sample_a: Array,
+        sample_b: Array,
+        sample_sfa: Array,
+        sample_sfb: Array,
+        sample_c: Array,
+        sample_amax: Array,
+        acc_dtype: DType = cutlass.Float32,
+        mma_tiler_mn: Pair = (128, 128),
+        cluster_shape_mn: Pair | None = (1, 1),
+        sf_vec_size: int = 32,
     ) -> None:
         super().__init__(locals())
 
     def execute(
-        self, a_tensor: Array, b_tensor: Array, sfa_tensor: Array, sfb_tensor: Array, c_tensor: Array,
-        amax_tensor: Array, current_stream: Stream = None,
+        self,
+        a_tensor: Array,
+        b_tensor: Array,
+        sfa_tensor: Array,
+        sfb_tensor: Array,
+        c_tensor: Array,
+        amax_tensor: Array,
+        current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
 
 def gemm_amax_wrapper_sm100(
-    a_tensor: Array, b_tensor: Array, sfa_tensor: Array, sfb_tensor: Array, c_major: str = "n",
-    c_dtype: DType = cutlass.Float32, acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (128, 128),
-    cluster_shape_mn: Pair | None = (1, 1), sf_vec_size: int = 32, stream: Stream = None,
+    a_tensor: Array,
+    b_tensor: Array,
+    sfa_tensor: Array,
+    sfb_tensor: Array,
+    c_major: str = "n",
+    c_dtype: DType = cutlass.Float32,
+    acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (128, 128),
+    cluster_shape_mn: Pair | None = (1, 1),
+    sf_vec_size: int = 32,
+    stream: Stream = None,
 ) -> TupleDict:
     """Allocates the results of `GemmAmaxSm100` and computes them."""
     return AMAX.wrap(locals())
 
 
 def gemm_amax_jax_sm100(
-    a_tensor: Array, b_tensor: Array, sfa_tensor: Array, sfb_tensor: Array, c_dtype: DType = cutlass.Float32,
-    acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (128, 128), cluster_shape_mn: Pair | None = (1, 1),
+    a_tensor: Array,
+    b_tensor: Array,
+    sfa_tensor: Array,
+    sfb_tensor: Array,
+    c_dtype: DType = cutlass.Float32,
+    acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (128, 128),
+    cluster_shape_mn: Pair | None = (1, 1),
     sf_vec_size: int = 32,
 ) -> tuple[Array, ...]:
     """Returns `(c, amax)`."""

@@ -3,12 +3,12 @@
 import cutlass
 
 from ..api_base import TupleDict
-from ..engine.call import Call
-from ..engine.epilogue import Epilogue
 from ..formats.dtypes import BF16, F32, FP4, FP8, WIDE
 from ..formats.layouts import COLUMNS
 from ..formula.activations import squared_relu
 from ..formula.values import Value
+from ..program.call import Call
+from ..program.epilogue import Epilogue
 from .base import Array, DType, Fusion, FusionAPI, Pair, Stream
 from .products import NARROW, Scaling, dense_product, input_dtype
 from .results import quantizes, store_amax, store_quantized, store_result
@@ -56,35 +56,79 @@ class GemmSreluSm100(FusionAPI):
     fusion = SRELU
 
     def __init__(
-        self, sample_a: Array, sample_b: Array, sample_c: Array, sample_d: Array, sample_sfa: Array, sample_sfb: Array,
-        sample_prob: Array, sample_sfd: Array = None, sample_amax: Array = None, sample_norm_const: Array = None,
-        alpha: float = 1.0, acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (256, 256),
-        cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16, vector_f32: bool = False,
+        self,
+        sample_a: Array,
+        sample_b: Array,
+        sample_c: Array,
+        sample_d: Array,
+        sample_sfa: Array,
+        sample_sfb: Array,
+        sample_prob: Array,
+        sample_sfd: Array = None,
+        sample_amax: Array = None,
+        sample_norm_const: Array = None,
+        alpha: float = 1.0,
+        acc_dtype: DType = cutlass.Float32,
+        mma_tiler_mn: Pair = (256, 256),
+        cluster_shape_mn: Pair | None = None,
+        sf_vec_size: int = 16,
+        vector_f32: bool = False,
     ) -> None:
         super().__init__(locals())
 
     def execute(
-        self, a_tensor: Array, b_tensor: Array, c_tensor: Array, d_tensor: Array, sfa_tensor: Array, sfb_tensor: Array,
-        prob_tensor: Array, sfd_tensor: Array = None, amax_tensor: Array = None, norm_const_tensor: Array = None,
-        alpha: float | None = None, current_stream: Stream = None,
+        self,
+        a_tensor: Array,
+        b_tensor: Array,
+        c_tensor: Array,
+        d_tensor: Array,
+        sfa_tensor: Array,
+        sfb_tensor: Array,
+        prob_tensor: Array,
+        sfd_tensor: Array = None,
+        amax_tensor: Array = None,
+        norm_const_tensor: Array = None,
+        alpha: float | None = None,
+        current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
 
 def gemm_srelu_wrapper_sm100(
-    a_tensor: Array, b_tensor: Array, sfa_tensor: Array, sfb_tensor: Array, prob_tensor: Array, alpha: float = 1.0,
-    c_major: str = "n", c_dtype: DType = cutlass.BFloat16, d_dtype: DType = cutlass.BFloat16,
-    acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
-    norm_const_tensor: Array = None, sf_vec_size: int = 16, vector_f32: bool = False, stream: Stream = None,
+    a_tensor: Array,
+    b_tensor: Array,
+    sfa_tensor: Array,
+    sfb_tensor: Array,
+    prob_tensor: Array,
+    alpha: float = 1.0,
+    c_major: str = "n",
+    c_dtype: DType = cutlass.BFloat16,
+    d_dtype: DType = cutlass.BFloat16,
+    acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    norm_const_tensor: Array = None,
+    sf_vec_size: int = 16,
+    vector_f32: bool = False,
+    stream: Stream = None,
 ) -> TupleDict:
     """Allocates the results of `GemmSreluSm100` and computes them."""
     return SRELU.wrap(locals())
 
 
 def gemm_srelu_jax_sm100(
-    a_tensor: Array, b_tensor: Array, sfa_tensor: Array, sfb_tensor: Array, prob_tensor: Array, alpha: float = 1.0,
-    c_dtype: DType = cutlass.BFloat16, d_dtype: DType = cutlass.BFloat16, acc_dtype: DType = cutlass.Float32,
-    mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16,
+    a_tensor: Array,
+    b_tensor: Array,
+    sfa_tensor: Array,
+    sfb_tensor: Array,
+    prob_tensor: Array,
+    alpha: float = 1.0,
+    c_dtype: DType = cutlass.BFloat16,
+    d_dtype: DType = cutlass.BFloat16,
+    acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16,
     vector_f32: bool = False,
 ) -> tuple[Array, ...]:
     """Returns `(c, d)`."""
@@ -97,36 +141,81 @@ class GemmDsreluSm100(FusionAPI):
     fusion = DSRELU
 
     def __init__(
-        self, sample_a: Array, sample_b: Array, sample_c: Array, sample_d: Array, sample_dprob: Array,
-        sample_sfa: Array, sample_sfb: Array, sample_prob: Array, sample_sfd: Array = None, sample_amax: Array = None,
-        sample_norm_const: Array = None, alpha: float = 1.0, acc_dtype: DType = cutlass.Float32,
-        mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16,
+        self,
+        sample_a: Array,
+        sample_b: Array,
+        sample_c: Array,
+        sample_d: Array,
+        sample_dprob: Array,
+        sample_sfa: Array,
+        sample_sfb: Array,
+        sample_prob: Array,
+        sample_sfd: Array = None,
+        sample_amax: Array = None,
+        sample_norm_const: Array = None,
+        alpha: float = 1.0,
+        acc_dtype: DType = cutlass.Float32,
+        mma_tiler_mn: Pair = (256, 256),
+        cluster_shape_mn: Pair | None = None,
+        sf_vec_size: int = 16,
         vector_f32: bool = False,
     ) -> None:
         super().__init__(locals())
 
     def execute(
-        self, a_tensor: Array, b_tensor: Array, c_tensor: Array, d_tensor: Array, dprob_tensor: Array,
-        sfa_tensor: Array, sfb_tensor: Array, prob_tensor: Array, sfd_tensor: Array = None, amax_tensor: Array = None,
-        norm_const_tensor: Array = None, alpha: float | None = None, current_stream: Stream = None,
+        self,
+        a_tensor: Array,
+        b_tensor: Array,
+        c_tensor: Array,
+        d_tensor: Array,
+        dprob_tensor: Array,
+        sfa_tensor: Array,
+        sfb_tensor: Array,
+        prob_tensor: Array,
+        sfd_tensor: Array = None,
+        amax_tensor: Array = None,
+        norm_const_tensor: Array = None,
+        alpha: float | None = None,
+        current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
 
 def gemm_dsrelu_wrapper_sm100(
-    a_tensor: Array, b_tensor: Array, c_tensor: Array, sfa_tensor: Array, sfb_tensor: Array, prob_tensor: Array,
-    alpha: float = 1.0, d_major: str = "n", d_dtype: DType = cutlass.BFloat16, acc_dtype: DType = cutlass.Float32,
-    mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, norm_const_tensor: Array = None,
-    sf_vec_size: int = 16, vector_f32: bool = False, stream: Stream = None,
+    a_tensor: Array,
+    b_tensor: Array,
+    c_tensor: Array,
+    sfa_tensor: Array,
+    sfb_tensor: Array,
+    prob_tensor: Array,
+    alpha: float = 1.0,
+    d_major: str = "n",
+    d_dtype: DType = cutlass.BFloat16,
+    acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    norm_const_tensor: Array = None,
+    sf_vec_size: int = 16,
+    vector_f32: bool = False,
+    stream: Stream = None,
 ) -> TupleDict:
     """Allocates the results of `GemmDsreluSm100`, `dprob` as zeros, and computes them."""
     return DSRELU.wrap(locals())
 
 
 def gemm_dsrelu_jax_sm100(
-    a_tensor: Array, b_tensor: Array, c_tensor: Array, sfa_tensor: Array, sfb_tensor: Array, prob_tensor: Array,
-    alpha: float = 1.0, d_dtype: DType = cutlass.BFloat16, acc_dtype: DType = cutlass.Float32,
-    mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16,
+    a_tensor: Array,
+    b_tensor: Array,
+    c_tensor: Array,
+    sfa_tensor: Array,
+    sfb_tensor: Array,
+    prob_tensor: Array,
+    alpha: float = 1.0,
+    d_dtype: DType = cutlass.BFloat16,
+    acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16,
     vector_f32: bool = False,
 ) -> tuple[Array, ...]:
     """Returns `(d, dprob)`."""

@@ -3,10 +3,10 @@
 import cutlass
 
 from ..api_base import TupleDict
-from ..engine.call import Call
 from ..formats.dtypes import BF16, E8M0, F16, F32, FP4, FP8, I8, U8, WIDE
 from ..formats.layouts import COLUMNS
 from ..formula.activations import silu
+from ..program.call import Call
 from .base import Array, DType, Fusion, FusionAPI, Pair, Stream
 from .products import NARROW, Scaling, dense_product, input_dtype
 from .results import quantizes, store_amax, store_quantized, store_result
@@ -42,26 +42,59 @@ class GemmSwigluSm100(FusionAPI):
     fusion = SWIGLU
 
     def __init__(
-        self, sample_a: Array, sample_b: Array, sample_ab12: Array, sample_c: Array, alpha: float = 1.0,
-        acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (128, 128), cluster_shape_mn: Pair | None = None,
-        sample_sfa: Array = None, sample_sfb: Array = None, sample_amax: Array = None, sample_sfc: Array = None,
-        sample_norm_const: Array = None, sf_vec_size: int = 16, vector_f32: bool = False, ab12_stages: int = 4,
+        self,
+        sample_a: Array,
+        sample_b: Array,
+        sample_ab12: Array,
+        sample_c: Array,
+        alpha: float = 1.0,
+        acc_dtype: DType = cutlass.Float32,
+        mma_tiler_mn: Pair = (128, 128),
+        cluster_shape_mn: Pair | None = None,
+        sample_sfa: Array = None,
+        sample_sfb: Array = None,
+        sample_amax: Array = None,
+        sample_sfc: Array = None,
+        sample_norm_const: Array = None,
+        sf_vec_size: int = 16,
+        vector_f32: bool = False,
+        ab12_stages: int = 4,
     ) -> None:
         super().__init__(locals())
 
     def execute(
-        self, a_tensor: Array, b_tensor: Array, ab12_tensor: Array, c_tensor: Array, sfa_tensor: Array = None,
-        sfb_tensor: Array = None, amax_tensor: Array = None, sfc_tensor: Array = None, norm_const_tensor: Array = None,
-        alpha: float = 1.0, current_stream: Stream = None,
+        self,
+        a_tensor: Array,
+        b_tensor: Array,
+        ab12_tensor: Array,
+        c_tensor: Array,
+        sfa_tensor: Array = None,
+        sfb_tensor: Array = None,
+        amax_tensor: Array = None,
+        sfc_tensor: Array = None,
+        norm_const_tensor: Array = None,
+        alpha: float = 1.0,
+        current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
 
 def gemm_swiglu_wrapper_sm100(
-    a_tensor: Array, b_tensor: Array, alpha: float = 1.0, c_major: str = "n", ab12_dtype: DType = cutlass.Float32,
-    c_dtype: DType = cutlass.Float16, acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (128, 128),
-    cluster_shape_mn: Pair | None = None, sfa_tensor: Array = None, sfb_tensor: Array = None,
-    norm_const_tensor: Array = None, sf_vec_size: int = 16, vector_f32: bool = False, ab12_stages: int = 4,
+    a_tensor: Array,
+    b_tensor: Array,
+    alpha: float = 1.0,
+    c_major: str = "n",
+    ab12_dtype: DType = cutlass.Float32,
+    c_dtype: DType = cutlass.Float16,
+    acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (128, 128),
+    cluster_shape_mn: Pair | None = None,
+    sfa_tensor: Array = None,
+    sfb_tensor: Array = None,
+    norm_const_tensor: Array = None,
+    sf_vec_size: int = 16,
+    vector_f32: bool = False,
+    ab12_stages: int = 4,
     stream: Stream = None,
 ) -> TupleDict:
     """Allocates the results of `GemmSwigluSm100` and computes them."""
@@ -69,10 +102,19 @@ def gemm_swiglu_wrapper_sm100(
 
 
 def gemm_swiglu_jax_sm100(
-    a_tensor: Array, b_tensor: Array, alpha: float = 1.0, ab12_dtype: DType = cutlass.Float32,
-    c_dtype: DType = cutlass.Float16, acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (128, 128),
-    cluster_shape_mn: Pair | None = None, sfa_tensor: Array = None, sfb_tensor: Array = None, sf_vec_size: int = 16,
-    vector_f32: bool = False, ab12_stages: int = 4,
+    a_tensor: Array,
+    b_tensor: Array,
+    alpha: float = 1.0,
+    ab12_dtype: DType = cutlass.Float32,
+    c_dtype: DType = cutlass.Float16,
+    acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (128, 128),
+    cluster_shape_mn: Pair | None = None,
+    sfa_tensor: Array = None,
+    sfb_tensor: Array = None,
+    sf_vec_size: int = 16,
+    vector_f32: bool = False,
+    ab12_stages: int = 4,
 ) -> tuple[Array, Array]:
     """Returns `(ab12, c)`."""
     result = SWIGLU.wrap(locals())

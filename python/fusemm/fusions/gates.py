@@ -1,9 +1,9 @@
 """The catalogue's gated activations, with their constants read from a call."""
 
-from ..engine.epilogue import Epilogue
 from ..formula import activations
 from ..formula.activations import Curve
 from ..formula.values import Value
+from ..program.epilogue import Epilogue
 
 GATED = ("swiglu", "geglu", "situglu")
 

@@ -1,11 +1,11 @@
 """What the backward fusions do with the gradient of a pre-activation."""
 
-from ..engine.call import GROUPS
-from ..engine.epilogue import Epilogue
-from ..engine.program import View
 from ..formats.dtypes import BF16, F32, FP8, HALF, WIDE
 from ..formats.layouts import COLUMNS
 from ..formula.values import Value
+from ..program.call import GROUPS
+from ..program.epilogue import Epilogue
+from ..program.steps import View
 from .products import Scaling, input_dtype
 from .results import quantizes, reject_scaled_options, store_amax, store_both_ways
 

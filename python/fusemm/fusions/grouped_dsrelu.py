@@ -3,9 +3,9 @@
 import cutlass
 
 from ..api_base import TupleDict
-from ..engine.call import Call
 from ..formats.layouts import ROWS
 from ..formula.activations import squared_relu
+from ..program.call import Call
 from . import workspaces
 from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream, stacked_weights
 from .gradients import SAVED, add_bias_gradient, dprob_view, store_gradient
@@ -41,8 +41,16 @@ def _define(call: Call) -> None:
 
 
 DSRELU = Fusion(
-    _define, "d_row_tensor", "d_col_tensor", "d_srelu_tensor", "dprob_tensor", "dbias_tensor", "amax_tensor",
-    "sfd_row_tensor", "sfd_col_tensor", "sfd_col_d_srelu_tensor",
+    _define,
+    "d_row_tensor",
+    "d_col_tensor",
+    "d_srelu_tensor",
+    "dprob_tensor",
+    "dbias_tensor",
+    "amax_tensor",
+    "sfd_row_tensor",
+    "sfd_col_tensor",
+    "sfd_col_d_srelu_tensor",
 )
 
 
@@ -56,41 +64,103 @@ class GroupedGemmDsreluSm100(FusionAPI):
     reduce_dbias_workspace = staticmethod(workspaces.reduce_dbias_workspace)
 
     def __init__(
-        self, sample_a: Array, sample_b: Array = None, sample_c: Array = None, sample_d_row: Array = None,
-        sample_d_col: Array = None, sample_d_srelu: Array = None, sample_sfa: Array = None, sample_sfb: Array = None,
-        sample_padded_offsets: Array = None, sample_alpha: Array = None, sample_prob: Array = None,
-        sample_dprob: Array = None, sample_dbias: Array = None, sample_dprob_workspace: Array = None,
-        sample_dbias_workspace: Array = None, num_experts: int | None = None, b_shape: Shape | None = None,
-        b_dtype: DType = None, sample_sfd_row: Array = None, sample_sfd_col: Array = None,
-        sample_sfd_col_d_srelu: Array = None, sample_amax: Array = None, sample_norm_const: Array = None,
-        acc_dtype: DType = None, mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
-        sf_vec_size: int = 16, vector_f32: bool = False, m_aligned: int = 256, discrete_col_sfd: bool = False,
-        b_major: str = "k", use_dynamic_sched: bool = False, use_dsrelu_reuse: bool = False,
+        self,
+        sample_a: Array,
+        sample_b: Array = None,
+        sample_c: Array = None,
+        sample_d_row: Array = None,
+        sample_d_col: Array = None,
+        sample_d_srelu: Array = None,
+        sample_sfa: Array = None,
+        sample_sfb: Array = None,
+        sample_padded_offsets: Array = None,
+        sample_alpha: Array = None,
+        sample_prob: Array = None,
+        sample_dprob: Array = None,
+        sample_dbias: Array = None,
+        sample_dprob_workspace: Array = None,
+        sample_dbias_workspace: Array = None,
+        num_experts: int | None = None,
+        b_shape: Shape | None = None,
+        b_dtype: DType = None,
+        sample_sfd_row: Array = None,
+        sample_sfd_col: Array = None,
+        sample_sfd_col_d_srelu: Array = None,
+        sample_amax: Array = None,
+        sample_norm_const: Array = None,
+        acc_dtype: DType = None,
+        mma_tiler_mn: Pair = (256, 256),
+        cluster_shape_mn: Pair | None = None,
+        sf_vec_size: int = 16,
+        vector_f32: bool = False,
+        m_aligned: int = 256,
+        discrete_col_sfd: bool = False,
+        b_major: str = "k",
+        use_dynamic_sched: bool = False,
+        use_dsrelu_reuse: bool = False,
         deterministic: bool = False,
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
 
     def execute(
-        self, a_tensor: Array, c_tensor: Array, d_row_tensor: Array, d_col_tensor: Array, sfa_tensor: Array,
-        padded_offsets: Array, alpha_tensor: Array, prob_tensor: Array, dprob_tensor: Array, b_tensor: Array = None,
-        sfb_tensor: Array = None, dbias_tensor: Array = None, dprob_workspace_tensor: Array = None,
-        dbias_workspace_tensor: Array = None, b_ptrs: Array = None, sfb_ptrs: Array = None,
-        sfd_row_tensor: Array = None, sfd_col_tensor: Array = None, d_srelu_tensor: Array = None,
-        sfd_col_d_srelu_tensor: Array = None, amax_tensor: Array = None, norm_const_tensor: Array = None,
+        self,
+        a_tensor: Array,
+        c_tensor: Array,
+        d_row_tensor: Array,
+        d_col_tensor: Array,
+        sfa_tensor: Array,
+        padded_offsets: Array,
+        alpha_tensor: Array,
+        prob_tensor: Array,
+        dprob_tensor: Array,
+        b_tensor: Array = None,
+        sfb_tensor: Array = None,
+        dbias_tensor: Array = None,
+        dprob_workspace_tensor: Array = None,
+        dbias_workspace_tensor: Array = None,
+        b_ptrs: Array = None,
+        sfb_ptrs: Array = None,
+        sfd_row_tensor: Array = None,
+        sfd_col_tensor: Array = None,
+        d_srelu_tensor: Array = None,
+        sfd_col_d_srelu_tensor: Array = None,
+        amax_tensor: Array = None,
+        norm_const_tensor: Array = None,
         current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
 
 def grouped_gemm_dsrelu_wrapper_sm100(
-    a_tensor: Array, b_tensor: Array = None, c_tensor: Array = None, sfa_tensor: Array = None, sfb_tensor: Array = None,
-    padded_offsets: Array = None, alpha_tensor: Array = None, prob_tensor: Array = None, dprob_tensor: Array = None,
-    generate_dbias: bool = False, b_ptrs: Array = None, sfb_ptrs: Array = None, n: int | None = None,
-    b_dtype: DType = None, b_major: str = "k", norm_const_tensor: Array = None, acc_dtype: DType = None,
-    d_dtype: DType = None, cd_major: str = "n", mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
-    sf_vec_size: int = 16, vector_f32: bool = False, m_aligned: int = 256, discrete_col_sfd: bool = False,
-    use_dynamic_sched: bool = False, use_dsrelu_reuse: bool = False, deterministic: bool | None = None,
+    a_tensor: Array,
+    b_tensor: Array = None,
+    c_tensor: Array = None,
+    sfa_tensor: Array = None,
+    sfb_tensor: Array = None,
+    padded_offsets: Array = None,
+    alpha_tensor: Array = None,
+    prob_tensor: Array = None,
+    dprob_tensor: Array = None,
+    generate_dbias: bool = False,
+    b_ptrs: Array = None,
+    sfb_ptrs: Array = None,
+    n: int | None = None,
+    b_dtype: DType = None,
+    b_major: str = "k",
+    norm_const_tensor: Array = None,
+    acc_dtype: DType = None,
+    d_dtype: DType = None,
+    cd_major: str = "n",
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16,
+    vector_f32: bool = False,
+    m_aligned: int = 256,
+    discrete_col_sfd: bool = False,
+    use_dynamic_sched: bool = False,
+    use_dsrelu_reuse: bool = False,
+    deterministic: bool | None = None,
     current_stream: Stream = None,
 ) -> TupleDict:
     """Allocates the results of `GroupedGemmDsreluSm100` and computes them. A given `dprob_tensor` is added to."""
@@ -98,11 +168,27 @@ def grouped_gemm_dsrelu_wrapper_sm100(
 
 
 def grouped_gemm_dsrelu_jax_sm100(
-    a_tensor: Array, c_tensor: Array, sfa_tensor: Array, padded_offsets: Array, alpha_tensor: Array, prob_tensor: Array,
-    b_ptrs: Array, sfb_ptrs: Array, n: int, norm_const_tensor: Array, b_dtype: DType = None, b_major: str = "k",
-    d_dtype: DType = cutlass.Float8E4M3FN, acc_dtype: DType = cutlass.Float32, generate_dbias: bool = False,
-    mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 32,
-    vector_f32: bool = False, discrete_col_sfd: bool = False, use_dynamic_sched: bool = False,
+    a_tensor: Array,
+    c_tensor: Array,
+    sfa_tensor: Array,
+    padded_offsets: Array,
+    alpha_tensor: Array,
+    prob_tensor: Array,
+    b_ptrs: Array,
+    sfb_ptrs: Array,
+    n: int,
+    norm_const_tensor: Array,
+    b_dtype: DType = None,
+    b_major: str = "k",
+    d_dtype: DType = cutlass.Float8E4M3FN,
+    acc_dtype: DType = cutlass.Float32,
+    generate_dbias: bool = False,
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 32,
+    vector_f32: bool = False,
+    discrete_col_sfd: bool = False,
+    use_dynamic_sched: bool = False,
     use_dsrelu_reuse: bool = False,
 ) -> tuple[Array, ...]:
     """Returns the wrapper's results as a tuple. The pointers may also be the weights and scales themselves."""

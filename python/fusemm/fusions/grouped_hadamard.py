@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from ..api_base import TupleDict
-from ..engine.call import Call
-from ..engine.epilogue import Epilogue
-from ..engine.program import View
 from ..formats.dtypes import BF16, E4M3, FLOAT32_MAX, FP4, U8, WIDE
 from ..formats.layouts import COLUMNS, ROWS, GroupAtoms, GroupAtomViews, GroupTransposed, XorDiagonal, round_up
 from ..formula import blocks
 from ..formula.activations import silu
 from ..formula.blocks import HADAMARD_SIZE
 from ..formula.values import Value, block_max, clamp, minimum, round_to, swap, where
+from ..program.call import Call
+from ..program.epilogue import Epilogue
+from ..program.steps import View
 from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream
 from .gates import GATED, activate, pre_activation
 from .products import NARROW, Scaling, grouped_product
@@ -116,8 +116,14 @@ def _with_scale_order(arguments: dict[str, Any]) -> dict[str, Any]:
 
 HADAMARD = Fusion(_amaxes, "c_tensor", "d_tensor", "amax_tensor", "post_rht_amax_tensor")
 HADAMARD_QUANT = Fusion(
-    _quantized, "c_tensor", "d_tensor", "sfd_tensor", "rht_rowwise_tensor", "sfrht_rowwise_tensor",
-    "rht_colwise_tensor", "sfrht_colwise_tensor",
+    _quantized,
+    "c_tensor",
+    "d_tensor",
+    "sfd_tensor",
+    "rht_rowwise_tensor",
+    "sfrht_rowwise_tensor",
+    "rht_colwise_tensor",
+    "sfrht_colwise_tensor",
 )
 
 
@@ -128,36 +134,92 @@ class GroupedGemmGluHadamardSm100(FusionAPI):
     optional = ("amax_tensor", "post_rht_amax_tensor")
 
     def __init__(
-        self, sample_a: Array, sample_c: Array, sample_d: Array, sample_sfa: Array, sample_padded_offsets: Array,
-        sample_alpha: Array, sample_prob: Array, sample_b: Array = None, sample_sfb: Array = None,
-        num_experts: int | None = None, b_shape: Shape | None = None, b_dtype: DType = None, b_major: str = "k",
-        sample_amax: Array = None, sample_post_rht_amax: Array = None, sample_bias: Array = None,
-        sample_hadamard: Array = None, acc_dtype: DType = None, mma_tiler_mn: Pair = (256, 256),
-        cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16, vector_f32: bool = False, m_aligned: int = 256,
-        act_func: str = "swiglu", situ_beta1: float = 4.0, situ_beta2: float = 25.0, use_dynamic_sched: bool = False,
+        self,
+        sample_a: Array,
+        sample_c: Array,
+        sample_d: Array,
+        sample_sfa: Array,
+        sample_padded_offsets: Array,
+        sample_alpha: Array,
+        sample_prob: Array,
+        sample_b: Array = None,
+        sample_sfb: Array = None,
+        num_experts: int | None = None,
+        b_shape: Shape | None = None,
+        b_dtype: DType = None,
+        b_major: str = "k",
+        sample_amax: Array = None,
+        sample_post_rht_amax: Array = None,
+        sample_bias: Array = None,
+        sample_hadamard: Array = None,
+        acc_dtype: DType = None,
+        mma_tiler_mn: Pair = (256, 256),
+        cluster_shape_mn: Pair | None = None,
+        sf_vec_size: int = 16,
+        vector_f32: bool = False,
+        m_aligned: int = 256,
+        act_func: str = "swiglu",
+        situ_beta1: float = 4.0,
+        situ_beta2: float = 25.0,
+        use_dynamic_sched: bool = False,
         use_tmem_post_rht_amax: bool = False,
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
 
     def execute(
-        self, a_tensor: Array, c_tensor: Array, d_tensor: Array, sfa_tensor: Array, padded_offsets: Array,
-        alpha_tensor: Array, prob_tensor: Array, b_tensor: Array = None, sfb_tensor: Array = None, b_ptrs: Array = None,
-        sfb_ptrs: Array = None, hadamard_tensor: Array = None, amax_tensor: Array = None,
-        post_rht_amax_tensor: Array = None, bias_tensor: Array = None, situ_beta1: float | None = None,
-        situ_beta2: float | None = None, current_stream: Stream = None,
+        self,
+        a_tensor: Array,
+        c_tensor: Array,
+        d_tensor: Array,
+        sfa_tensor: Array,
+        padded_offsets: Array,
+        alpha_tensor: Array,
+        prob_tensor: Array,
+        b_tensor: Array = None,
+        sfb_tensor: Array = None,
+        b_ptrs: Array = None,
+        sfb_ptrs: Array = None,
+        hadamard_tensor: Array = None,
+        amax_tensor: Array = None,
+        post_rht_amax_tensor: Array = None,
+        bias_tensor: Array = None,
+        situ_beta1: float | None = None,
+        situ_beta2: float | None = None,
+        current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
 
 def grouped_gemm_glu_hadamard_wrapper_sm100(
-    a_tensor: Array, sfa_tensor: Array, padded_offsets: Array, alpha_tensor: Array, prob_tensor: Array,
-    b_tensor: Array = None, sfb_tensor: Array = None, b_ptrs: Array = None, sfb_ptrs: Array = None,
-    n: int | None = None, b_dtype: DType = None, b_major: str = "k", bias_tensor: Array = None, acc_dtype: DType = None,
-    c_dtype: DType = None, d_dtype: DType = None, cd_major: str = "n", mma_tiler_mn: Pair = (256, 256),
-    cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16, vector_f32: bool = False, m_aligned: int = 256,
-    act_func: str = "swiglu", situ_beta1: float = 4.0, situ_beta2: float = 25.0, use_dynamic_sched: bool = False,
-    use_tmem_post_rht_amax: bool = False, current_stream: Stream = None,
+    a_tensor: Array,
+    sfa_tensor: Array,
+    padded_offsets: Array,
+    alpha_tensor: Array,
+    prob_tensor: Array,
+    b_tensor: Array = None,
+    sfb_tensor: Array = None,
+    b_ptrs: Array = None,
+    sfb_ptrs: Array = None,
+    n: int | None = None,
+    b_dtype: DType = None,
+    b_major: str = "k",
+    bias_tensor: Array = None,
+    acc_dtype: DType = None,
+    c_dtype: DType = None,
+    d_dtype: DType = None,
+    cd_major: str = "n",
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16,
+    vector_f32: bool = False,
+    m_aligned: int = 256,
+    act_func: str = "swiglu",
+    situ_beta1: float = 4.0,
+    situ_beta2: float = 25.0,
+    use_dynamic_sched: bool = False,
+    use_tmem_post_rht_amax: bool = False,
+    current_stream: Stream = None,
 ) -> TupleDict:
     """Allocates the results of `GroupedGemmGluHadamardSm100`, both maxima as zeros, and computes them."""
     return HADAMARD.wrap(locals())
@@ -172,14 +234,36 @@ class GroupedGemmGluHadamardQuantSm100(FusionAPI):
     fusion = HADAMARD_QUANT
 
     def __init__(
-        self, sample_a: Array, sample_c: Array, sample_d: Array, sample_sfa: Array, sample_padded_offsets: Array,
-        sample_alpha: Array, sample_prob: Array, sample_b: Array = None, sample_sfb: Array = None,
-        num_experts: int | None = None, b_shape: Shape | None = None, b_dtype: DType = None, b_major: str = "k",
-        sample_sfd: Array = None, sample_rht_rowwise: Array = None, sample_sfrht_rowwise: Array = None,
-        sample_rht_colwise: Array = None, sample_sfrht_colwise: Array = None, sample_bias: Array = None,
-        acc_dtype: DType = None, mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
-        sf_vec_size: int = 16, sf_fp8_dtype_override: str | None = None, vector_f32: bool = False, m_aligned: int = 256,
-        act_func: str = "swiglu", use_dynamic_sched: bool = False, glu_alpha: float | None = None,
+        self,
+        sample_a: Array,
+        sample_c: Array,
+        sample_d: Array,
+        sample_sfa: Array,
+        sample_padded_offsets: Array,
+        sample_alpha: Array,
+        sample_prob: Array,
+        sample_b: Array = None,
+        sample_sfb: Array = None,
+        num_experts: int | None = None,
+        b_shape: Shape | None = None,
+        b_dtype: DType = None,
+        b_major: str = "k",
+        sample_sfd: Array = None,
+        sample_rht_rowwise: Array = None,
+        sample_sfrht_rowwise: Array = None,
+        sample_rht_colwise: Array = None,
+        sample_sfrht_colwise: Array = None,
+        sample_bias: Array = None,
+        acc_dtype: DType = None,
+        mma_tiler_mn: Pair = (256, 256),
+        cluster_shape_mn: Pair | None = None,
+        sf_vec_size: int = 16,
+        sf_fp8_dtype_override: str | None = None,
+        vector_f32: bool = False,
+        m_aligned: int = 256,
+        act_func: str = "swiglu",
+        use_dynamic_sched: bool = False,
+        glu_alpha: float | None = None,
         glu_limit: float | None = None,
     ) -> None:
         super().__init__(locals())
@@ -187,24 +271,63 @@ class GroupedGemmGluHadamardQuantSm100(FusionAPI):
         self._options = _with_scale_order(self._options)
 
     def execute(
-        self, a_tensor: Array, c_tensor: Array, d_tensor: Array, sfa_tensor: Array, padded_offsets: Array,
-        alpha_tensor: Array, prob_tensor: Array, b_tensor: Array = None, sfb_tensor: Array = None, b_ptrs: Array = None,
-        sfb_ptrs: Array = None, sfd_tensor: Array = None, rht_rowwise_tensor: Array = None,
-        sfrht_rowwise_tensor: Array = None, rht_colwise_tensor: Array = None, sfrht_colwise_tensor: Array = None,
-        bias_tensor: Array = None, norm_const: float = 1.0, rht_norm_const: float = 1.0, current_stream: Stream = None,
+        self,
+        a_tensor: Array,
+        c_tensor: Array,
+        d_tensor: Array,
+        sfa_tensor: Array,
+        padded_offsets: Array,
+        alpha_tensor: Array,
+        prob_tensor: Array,
+        b_tensor: Array = None,
+        sfb_tensor: Array = None,
+        b_ptrs: Array = None,
+        sfb_ptrs: Array = None,
+        sfd_tensor: Array = None,
+        rht_rowwise_tensor: Array = None,
+        sfrht_rowwise_tensor: Array = None,
+        rht_colwise_tensor: Array = None,
+        sfrht_colwise_tensor: Array = None,
+        bias_tensor: Array = None,
+        norm_const: float = 1.0,
+        rht_norm_const: float = 1.0,
+        current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
 
 def grouped_gemm_glu_hadamard_quant_wrapper_sm100(
-    a_tensor: Array, sfa_tensor: Array, padded_offsets: Array, alpha_tensor: Array, prob_tensor: Array,
-    b_tensor: Array = None, sfb_tensor: Array = None, b_ptrs: Array = None, sfb_ptrs: Array = None,
-    n: int | None = None, b_dtype: DType = None, b_major: str = "k", bias_tensor: Array = None, acc_dtype: DType = None,
-    c_dtype: DType = None, d_dtype: DType = None, cd_major: str = "n", rht_rowwise_dtype: DType = None,
-    rht_colwise_dtype: DType = None, glu_alpha: float | None = None, glu_limit: float | None = None,
-    norm_const: float = 1.0, rht_norm_const: float = 1.0, mma_tiler_mn: Pair = (256, 256),
-    cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16, sf_fp8_dtype_override: str | None = None,
-    vector_f32: bool = False, m_aligned: int = 256, act_func: str = "swiglu", use_dynamic_sched: bool = False,
+    a_tensor: Array,
+    sfa_tensor: Array,
+    padded_offsets: Array,
+    alpha_tensor: Array,
+    prob_tensor: Array,
+    b_tensor: Array = None,
+    sfb_tensor: Array = None,
+    b_ptrs: Array = None,
+    sfb_ptrs: Array = None,
+    n: int | None = None,
+    b_dtype: DType = None,
+    b_major: str = "k",
+    bias_tensor: Array = None,
+    acc_dtype: DType = None,
+    c_dtype: DType = None,
+    d_dtype: DType = None,
+    cd_major: str = "n",
+    rht_rowwise_dtype: DType = None,
+    rht_colwise_dtype: DType = None,
+    glu_alpha: float | None = None,
+    glu_limit: float | None = None,
+    norm_const: float = 1.0,
+    rht_norm_const: float = 1.0,
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16,
+    sf_fp8_dtype_override: str | None = None,
+    vector_f32: bool = False,
+    m_aligned: int = 256,
+    act_func: str = "swiglu",
+    use_dynamic_sched: bool = False,
     current_stream: Stream = None,
 ) -> TupleDict:
     """Allocates the requested results of `GroupedGemmGluHadamardQuantSm100` and computes them."""

@@ -3,10 +3,10 @@
 import cutlass
 
 from ..api_base import TupleDict
-from ..engine.call import Call
-from ..engine.epilogue import Epilogue
 from ..formats.dtypes import BF16, FP8, HALF, WIDE
 from ..formula.values import Operand, Value
+from ..program.call import Call
+from ..program.epilogue import Epilogue
 from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream, stacked_weights
 from .products import NARROW, grouped_product, input_dtype, reject_discrete_options
 from .results import ANY_OUTPUT, quantizes, store_amax, store_both_ways, store_result
@@ -51,28 +51,68 @@ class GroupedGemmSm100(FusionAPI):
     fusion = PLAIN
 
     def __init__(
-        self, sample_a: Array, sample_c: Array, sample_d: Array, sample_padded_offsets: Array, sample_alpha: Array,
-        sample_b: Array = None, sample_bias: Array = None, sample_prob: Array = None, num_experts: int | None = None,
-        b_shape: Shape | None = None, b_dtype: DType = None, acc_dtype: DType = None, mma_tiler_mn: Pair = (256, 256),
-        cluster_shape_mn: Pair | None = None, vector_f32: bool = False, m_aligned: int = 256, generate_c: bool = False,
-        b_major: str = "k", use_dynamic_sched: bool = False,
+        self,
+        sample_a: Array,
+        sample_c: Array,
+        sample_d: Array,
+        sample_padded_offsets: Array,
+        sample_alpha: Array,
+        sample_b: Array = None,
+        sample_bias: Array = None,
+        sample_prob: Array = None,
+        num_experts: int | None = None,
+        b_shape: Shape | None = None,
+        b_dtype: DType = None,
+        acc_dtype: DType = None,
+        mma_tiler_mn: Pair = (256, 256),
+        cluster_shape_mn: Pair | None = None,
+        vector_f32: bool = False,
+        m_aligned: int = 256,
+        generate_c: bool = False,
+        b_major: str = "k",
+        use_dynamic_sched: bool = False,
     ) -> None:
         super().__init__(locals())
 
     def execute(
-        self, a_tensor: Array, c_tensor: Array, d_tensor: Array, padded_offsets: Array, alpha_tensor: Array,
-        b_tensor: Array = None, b_ptrs: Array = None, bias_tensor: Array = None, prob_tensor: Array = None,
+        self,
+        a_tensor: Array,
+        c_tensor: Array,
+        d_tensor: Array,
+        padded_offsets: Array,
+        alpha_tensor: Array,
+        b_tensor: Array = None,
+        b_ptrs: Array = None,
+        bias_tensor: Array = None,
+        prob_tensor: Array = None,
         current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
 
 def grouped_gemm_wrapper_sm100(
-    a_tensor: Array, padded_offsets: Array, alpha_tensor: Array, b_tensor: Array = None, bias_tensor: Array = None,
-    b_ptrs: Array = None, n: int | None = None, b_dtype: DType = None, b_major: str = "k", prob_tensor: Array = None,
-    acc_dtype: DType = None, c_dtype: DType = None, d_dtype: DType = None, c_tensor: Array = None,
-    d_tensor: Array = None, cd_major: str = "n", mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
-    vector_f32: bool = False, m_aligned: int = 256, generate_c: bool = False, use_dynamic_sched: bool = False,
+    a_tensor: Array,
+    padded_offsets: Array,
+    alpha_tensor: Array,
+    b_tensor: Array = None,
+    bias_tensor: Array = None,
+    b_ptrs: Array = None,
+    n: int | None = None,
+    b_dtype: DType = None,
+    b_major: str = "k",
+    prob_tensor: Array = None,
+    acc_dtype: DType = None,
+    c_dtype: DType = None,
+    d_dtype: DType = None,
+    c_tensor: Array = None,
+    d_tensor: Array = None,
+    cd_major: str = "n",
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    vector_f32: bool = False,
+    m_aligned: int = 256,
+    generate_c: bool = False,
+    use_dynamic_sched: bool = False,
     current_stream: Stream = None,
 ) -> TupleDict:
     """Allocates the results of `GroupedGemmSm100` that were not given, and computes them."""
@@ -80,10 +120,20 @@ def grouped_gemm_wrapper_sm100(
 
 
 def grouped_gemm_jax_sm100(
-    a_tensor: Array, padded_offsets: Array, alpha_tensor: Array, b_ptrs: Array, n: int, prob_tensor: Array,
-    c_dtype: DType = cutlass.BFloat16, d_dtype: DType = cutlass.BFloat16, acc_dtype: DType = cutlass.Float32,
-    mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, vector_f32: bool = False,
-    generate_c: bool = False, use_dynamic_sched: bool = False,
+    a_tensor: Array,
+    padded_offsets: Array,
+    alpha_tensor: Array,
+    b_ptrs: Array,
+    n: int,
+    prob_tensor: Array,
+    c_dtype: DType = cutlass.BFloat16,
+    d_dtype: DType = cutlass.BFloat16,
+    acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    vector_f32: bool = False,
+    generate_c: bool = False,
+    use_dynamic_sched: bool = False,
 ) -> tuple[Array, ...]:
     """Returns `(d, c)`. `b_ptrs` may also be the weights themselves, `(L, N, K)`."""
     return tuple(PLAIN.wrap(stacked_weights(locals())))
@@ -95,37 +145,93 @@ class GroupedGemmQuantSm100(FusionAPI):
     fusion = QUANT
 
     def __init__(
-        self, sample_a: Array, sample_sfa: Array, sample_padded_offsets: Array, sample_alpha: Array, sample_d: Array,
-        sample_d_col: Array = None, sample_b: Array = None, sample_sfb: Array = None, sample_bias: Array = None,
-        num_experts: int | None = None, b_shape: Shape | None = None, b_dtype: DType = None,
-        sample_sfd_row: Array = None, sample_sfd_col: Array = None, sample_amax: Array = None,
-        sample_norm_const: Array = None, sample_prob: Array = None, sample_row_scale: Array = None,
-        acc_dtype: DType = None, mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
-        sf_vec_size: int = 16, sf_fp8_dtype_override: str | None = None, vector_f32: bool = False, m_aligned: int = 256,
-        discrete_col_sfd: bool = False, b_major: str = "k", use_dynamic_sched: bool = False,
+        self,
+        sample_a: Array,
+        sample_sfa: Array,
+        sample_padded_offsets: Array,
+        sample_alpha: Array,
+        sample_d: Array,
+        sample_d_col: Array = None,
+        sample_b: Array = None,
+        sample_sfb: Array = None,
+        sample_bias: Array = None,
+        num_experts: int | None = None,
+        b_shape: Shape | None = None,
+        b_dtype: DType = None,
+        sample_sfd_row: Array = None,
+        sample_sfd_col: Array = None,
+        sample_amax: Array = None,
+        sample_norm_const: Array = None,
+        sample_prob: Array = None,
+        sample_row_scale: Array = None,
+        acc_dtype: DType = None,
+        mma_tiler_mn: Pair = (256, 256),
+        cluster_shape_mn: Pair | None = None,
+        sf_vec_size: int = 16,
+        sf_fp8_dtype_override: str | None = None,
+        vector_f32: bool = False,
+        m_aligned: int = 256,
+        discrete_col_sfd: bool = False,
+        b_major: str = "k",
+        use_dynamic_sched: bool = False,
         use_single_group_runtime_offsets: bool = False,
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
 
     def execute(
-        self, a_tensor: Array, sfa_tensor: Array, padded_offsets: Array, alpha_tensor: Array, d_tensor: Array,
-        b_tensor: Array = None, sfb_tensor: Array = None, bias_tensor: Array = None, b_ptrs: Array = None,
-        sfb_ptrs: Array = None, d_col_tensor: Array = None, sfd_row_tensor: Array = None, sfd_col_tensor: Array = None,
-        amax_tensor: Array = None, norm_const_tensor: Array = None, prob_tensor: Array = None,
-        row_scale_tensor: Array = None, current_stream: Stream = None,
+        self,
+        a_tensor: Array,
+        sfa_tensor: Array,
+        padded_offsets: Array,
+        alpha_tensor: Array,
+        d_tensor: Array,
+        b_tensor: Array = None,
+        sfb_tensor: Array = None,
+        bias_tensor: Array = None,
+        b_ptrs: Array = None,
+        sfb_ptrs: Array = None,
+        d_col_tensor: Array = None,
+        sfd_row_tensor: Array = None,
+        sfd_col_tensor: Array = None,
+        amax_tensor: Array = None,
+        norm_const_tensor: Array = None,
+        prob_tensor: Array = None,
+        row_scale_tensor: Array = None,
+        current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
 
 def grouped_gemm_quant_wrapper_sm100(
-    a_tensor: Array, sfa_tensor: Array, padded_offsets: Array, alpha_tensor: Array, b_tensor: Array = None,
-    sfb_tensor: Array = None, bias_tensor: Array = None, b_ptrs: Array = None, sfb_ptrs: Array = None,
-    n: int | None = None, b_dtype: DType = None, b_major: str = "k", norm_const_tensor: Array = None,
-    prob_tensor: Array = None, row_scale_tensor: Array = None, acc_dtype: DType = None, d_dtype: DType = None,
-    d_tensor: Array = None, cd_major: str = "n", mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
-    sf_vec_size: int = 16, sf_fp8_dtype_override: str | None = None, vector_f32: bool = False, m_aligned: int = 256,
-    discrete_col_sfd: bool = False, use_dynamic_sched: bool = False, use_single_group_runtime_offsets: bool = False,
+    a_tensor: Array,
+    sfa_tensor: Array,
+    padded_offsets: Array,
+    alpha_tensor: Array,
+    b_tensor: Array = None,
+    sfb_tensor: Array = None,
+    bias_tensor: Array = None,
+    b_ptrs: Array = None,
+    sfb_ptrs: Array = None,
+    n: int | None = None,
+    b_dtype: DType = None,
+    b_major: str = "k",
+    norm_const_tensor: Array = None,
+    prob_tensor: Array = None,
+    row_scale_tensor: Array = None,
+    acc_dtype: DType = None,
+    d_dtype: DType = None,
+    d_tensor: Array = None,
+    cd_major: str = "n",
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16,
+    sf_fp8_dtype_override: str | None = None,
+    vector_f32: bool = False,
+    m_aligned: int = 256,
+    discrete_col_sfd: bool = False,
+    use_dynamic_sched: bool = False,
+    use_single_group_runtime_offsets: bool = False,
     current_stream: Stream = None,
 ) -> TupleDict:
     """Allocates the results of `GroupedGemmQuantSm100` that were not given, and computes them."""

@@ -1,8 +1,8 @@
 """Grouped block-scaled GEMM with a squared ReLU."""
 
 from ..api_base import TupleDict
-from ..engine.call import Call
 from ..formats.dtypes import BF16, FP8, HALF
+from ..program.call import Call
 from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream
 from .gates import activate, pre_activation
 from .grouped_glu import KEYS
@@ -31,37 +31,89 @@ class GroupedGemmSreluSm100(FusionAPI):
     fusion = SRELU
 
     def __init__(
-        self, sample_a: Array, sample_b: Array = None, sample_c: Array = None, sample_d: Array = None,
-        sample_sfa: Array = None, sample_sfb: Array = None, sample_padded_offsets: Array = None,
-        sample_alpha: Array = None, sample_d_col: Array = None, sample_bias: Array = None,
-        num_experts: int | None = None, b_shape: Shape | None = None, b_dtype: DType = None,
-        sample_sfd_row: Array = None, sample_sfd_col: Array = None, sample_amax: Array = None,
-        sample_norm_const: Array = None, sample_prob: Array = None, acc_dtype: DType = None,
-        mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16,
-        vector_f32: bool = False, m_aligned: int = 256, discrete_col_sfd: bool = False, b_major: str = "k",
+        self,
+        sample_a: Array,
+        sample_b: Array = None,
+        sample_c: Array = None,
+        sample_d: Array = None,
+        sample_sfa: Array = None,
+        sample_sfb: Array = None,
+        sample_padded_offsets: Array = None,
+        sample_alpha: Array = None,
+        sample_d_col: Array = None,
+        sample_bias: Array = None,
+        num_experts: int | None = None,
+        b_shape: Shape | None = None,
+        b_dtype: DType = None,
+        sample_sfd_row: Array = None,
+        sample_sfd_col: Array = None,
+        sample_amax: Array = None,
+        sample_norm_const: Array = None,
+        sample_prob: Array = None,
+        acc_dtype: DType = None,
+        mma_tiler_mn: Pair = (256, 256),
+        cluster_shape_mn: Pair | None = None,
+        sf_vec_size: int = 16,
+        vector_f32: bool = False,
+        m_aligned: int = 256,
+        discrete_col_sfd: bool = False,
+        b_major: str = "k",
         use_dynamic_sched: bool = False,
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
 
     def execute(
-        self, a_tensor: Array, sfa_tensor: Array, padded_offsets: Array, alpha_tensor: Array, c_tensor: Array,
-        d_tensor: Array, b_tensor: Array = None, sfb_tensor: Array = None, bias_tensor: Array = None,
-        b_ptrs: Array = None, sfb_ptrs: Array = None, d_col_tensor: Array = None, sfd_row_tensor: Array = None,
-        sfd_col_tensor: Array = None, amax_tensor: Array = None, norm_const_tensor: Array = None,
-        prob_tensor: Array = None, current_stream: Stream = None,
+        self,
+        a_tensor: Array,
+        sfa_tensor: Array,
+        padded_offsets: Array,
+        alpha_tensor: Array,
+        c_tensor: Array,
+        d_tensor: Array,
+        b_tensor: Array = None,
+        sfb_tensor: Array = None,
+        bias_tensor: Array = None,
+        b_ptrs: Array = None,
+        sfb_ptrs: Array = None,
+        d_col_tensor: Array = None,
+        sfd_row_tensor: Array = None,
+        sfd_col_tensor: Array = None,
+        amax_tensor: Array = None,
+        norm_const_tensor: Array = None,
+        prob_tensor: Array = None,
+        current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
 
 def grouped_gemm_srelu_wrapper_sm100(
-    a_tensor: Array, b_tensor: Array = None, sfa_tensor: Array = None, sfb_tensor: Array = None,
-    padded_offsets: Array = None, alpha_tensor: Array = None, bias_tensor: Array = None, b_ptrs: Array = None,
-    sfb_ptrs: Array = None, n: int | None = None, b_dtype: DType = None, b_major: str = "k",
-    norm_const_tensor: Array = None, prob_tensor: Array = None, acc_dtype: DType = None, c_dtype: DType = None,
-    d_dtype: DType = None, cd_major: str = "n", mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
-    sf_vec_size: int = 16, vector_f32: bool = False, m_aligned: int = 256, discrete_col_sfd: bool = False,
-    use_dynamic_sched: bool = False, current_stream: Stream = None,
+    a_tensor: Array,
+    b_tensor: Array = None,
+    sfa_tensor: Array = None,
+    sfb_tensor: Array = None,
+    padded_offsets: Array = None,
+    alpha_tensor: Array = None,
+    bias_tensor: Array = None,
+    b_ptrs: Array = None,
+    sfb_ptrs: Array = None,
+    n: int | None = None,
+    b_dtype: DType = None,
+    b_major: str = "k",
+    norm_const_tensor: Array = None,
+    prob_tensor: Array = None,
+    acc_dtype: DType = None,
+    c_dtype: DType = None,
+    d_dtype: DType = None,
+    cd_major: str = "n",
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16,
+    vector_f32: bool = False,
+    m_aligned: int = 256,
+    discrete_col_sfd: bool = False,
+    use_dynamic_sched: bool = False,
+    current_stream: Stream = None,
 ) -> TupleDict:
     """Allocates the results of `GroupedGemmSreluSm100` and computes them."""
     return SRELU.wrap(locals())

@@ -6,11 +6,11 @@ from enum import Enum
 import cutlass
 
 from ..api_base import TupleDict
-from ..engine.call import Call, padded_depth
-from ..engine.epilogue import Epilogue
-from ..engine.program import Operand, Problem, View
 from ..formats.dtypes import BF16, E8M0, FP4, HALF, U8, WIDE
 from ..formats.layouts import ATOM_ROWS, GroupAtoms, GroupTransposed, round_up
+from ..program.call import Call, padded_depth
+from ..program.epilogue import Epilogue
+from ..program.steps import Operand, Problem, View
 from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream
 from .products import NARROW, Scaling, check_hints, read_ends, read_scaling
 
@@ -88,12 +88,26 @@ class GroupedGemmWgradSm100(FusionAPI):
     fusion = WGRAD
 
     def __init__(
-        self, sample_a: Array, sample_b: Array, sample_sfa: Array, sample_sfb: Array, sample_offsets: Array,
-        sample_wgrad: Array = None, sample_wgrad_expert: Array = None, num_experts: int | None = None,
-        wgrad_shape: Shape | None = None, wgrad_dtype: DType = None, sample_global_scale_a: Array = None,
-        sample_global_scale_b: Array = None, acc_dtype: DType = None, mma_tiler_mn: Pair = (256, 256),
-        cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16, sf_fp8_dtype_override: str | None = None,
-        accumulate_on_output: bool = False, input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
+        self,
+        sample_a: Array,
+        sample_b: Array,
+        sample_sfa: Array,
+        sample_sfb: Array,
+        sample_offsets: Array,
+        sample_wgrad: Array = None,
+        sample_wgrad_expert: Array = None,
+        num_experts: int | None = None,
+        wgrad_shape: Shape | None = None,
+        wgrad_dtype: DType = None,
+        sample_global_scale_a: Array = None,
+        sample_global_scale_b: Array = None,
+        acc_dtype: DType = None,
+        mma_tiler_mn: Pair = (256, 256),
+        cluster_shape_mn: Pair | None = None,
+        sf_vec_size: int = 16,
+        sf_fp8_dtype_override: str | None = None,
+        accumulate_on_output: bool = False,
+        input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
     ) -> None:
         super().__init__(locals())
         if (sample_wgrad is None) == (num_experts is None):
@@ -107,19 +121,40 @@ class GroupedGemmWgradSm100(FusionAPI):
         return ["wgrad_ptrs"]
 
     def execute(
-        self, a_tensor: Array, b_tensor: Array, sfa_tensor: Array, sfb_tensor: Array, offsets_tensor: Array,
-        wgrad_tensor: Array = None, wgrad_ptrs: Array = None, global_scale_a: Array = None,
-        global_scale_b: Array = None, current_stream: Stream = None,
+        self,
+        a_tensor: Array,
+        b_tensor: Array,
+        sfa_tensor: Array,
+        sfb_tensor: Array,
+        offsets_tensor: Array,
+        wgrad_tensor: Array = None,
+        wgrad_ptrs: Array = None,
+        global_scale_a: Array = None,
+        global_scale_b: Array = None,
+        current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
 
 def grouped_gemm_wgrad_wrapper_sm100(
-    a_tensor: Array, b_tensor: Array, sfa_tensor: Array, sfb_tensor: Array, offsets_tensor: Array,
-    output_mode: str = "dense", wgrad_tensor: Array = None, wgrad_ptrs: Array = None, global_scale_a: Array = None,
-    global_scale_b: Array = None, acc_dtype: DType = None, wgrad_dtype: DType = None, mma_tiler_mn: Pair = (256, 256),
-    cluster_shape_mn: Pair | None = None, sf_vec_size: int = 16, sf_fp8_dtype_override: str | None = None,
-    accumulate_on_output: bool = False, input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
+    a_tensor: Array,
+    b_tensor: Array,
+    sfa_tensor: Array,
+    sfb_tensor: Array,
+    offsets_tensor: Array,
+    output_mode: str = "dense",
+    wgrad_tensor: Array = None,
+    wgrad_ptrs: Array = None,
+    global_scale_a: Array = None,
+    global_scale_b: Array = None,
+    acc_dtype: DType = None,
+    wgrad_dtype: DType = None,
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16,
+    sf_fp8_dtype_override: str | None = None,
+    accumulate_on_output: bool = False,
+    input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
     current_stream: Stream = None,
 ) -> TupleDict:
     """Runs `GroupedGemmWgradSm100`, allocating the result unless it or pointers to it are given."""
@@ -127,9 +162,16 @@ def grouped_gemm_wgrad_wrapper_sm100(
 
 
 def grouped_gemm_wgrad_jax_sm100(
-    a_tensor: Array, b_tensor: Array, offsets_tensor: Array, wgrad_ptrs: Array, wgrad_dtype: DType = cutlass.BFloat16,
-    acc_dtype: DType = cutlass.Float32, mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None,
-    accumulate_on_output: bool = False, input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
+    a_tensor: Array,
+    b_tensor: Array,
+    offsets_tensor: Array,
+    wgrad_ptrs: Array,
+    wgrad_dtype: DType = cutlass.BFloat16,
+    acc_dtype: DType = cutlass.Float32,
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    accumulate_on_output: bool = False,
+    input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
 ) -> Array:
     """Writes through `wgrad_ptrs` and returns an array to wait on; if they are None, returns the gradient."""
     return WGRAD.wrap(locals())["wgrad_tensor"]

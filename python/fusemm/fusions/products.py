@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..engine.call import Call, scale_view
-from ..engine.epilogue import Epilogue, GateLayout
-from ..engine.program import Hints, Operand, Problem, View
 from ..formats.dtypes import E4M3, E5M3, E8M0, F16, F32, FP4, FP8, I8, I32, U8
 from ..formats.layouts import atom_counts
+from ..program.call import Call, scale_view
+from ..program.epilogue import Epilogue, GateLayout
+from ..program.steps import Hints, Operand, Problem, View
 
 NARROW = (*FP8, FP4)
 
@@ -141,7 +141,11 @@ def _discrete_weights(call: Call, a: View, groups: int, scaling: Scaling | None)
 
 
 def grouped_product(
-    call: Call, dtypes: Sequence[str], *, gated: bool = False, backward: bool = False,
+    call: Call,
+    dtypes: Sequence[str],
+    *,
+    gated: bool = False,
+    backward: bool = False,
     gate_layout: GateLayout = "blocks32",
 ) -> tuple[Epilogue, Scaling | None]:
     a, scaling, nibbles = _read_a(call, dtypes, True, 1)

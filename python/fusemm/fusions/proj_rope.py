@@ -1,13 +1,13 @@
 """DeepSeek-V3's query projection: GEMM, RoPE on the last 64 of each head's 192 features, and MXFP8 both ways."""
 
 from ..api_base import TupleDict
-from ..engine.call import Call
-from ..engine.epilogue import Epilogue
-from ..engine.program import Operand, Problem, View
 from ..formats.dtypes import BF16, E4M3, E8M0, U8
 from ..formats.layouts import COLUMNS, ROWS, Layout, Periodic, ceil_div
 from ..formula import blocks
 from ..formula.values import column_phase, pair, round_to, unpair, unzip, where
+from ..program.call import Call
+from ..program.epilogue import Epilogue
+from ..program.steps import Operand, Problem, View
 from .base import Array, Fusion, FusionAPI, Stream
 
 HEAD, ROTARY, BLOCK = 192, 64, 32
@@ -65,14 +65,30 @@ class GemmProjRopeMxfp8Bf16InSm100(FusionAPI):
     fusion = PROJ_ROPE
 
     def __init__(
-        self, sample_x: Array, sample_w: Array, sample_cos: Array, sample_sin: Array, sample_out_fp8_row: Array,
-        sample_out_scales_row: Array, sample_out_fp8_col: Array, sample_out_scales_col: Array, w_out_in: bool = False,
+        self,
+        sample_x: Array,
+        sample_w: Array,
+        sample_cos: Array,
+        sample_sin: Array,
+        sample_out_fp8_row: Array,
+        sample_out_scales_row: Array,
+        sample_out_fp8_col: Array,
+        sample_out_scales_col: Array,
+        w_out_in: bool = False,
     ) -> None:
         super().__init__(locals())
 
     def execute(
-        self, x: Array, w: Array, cos: Array, sin: Array, out_fp8_row: Array, out_scales_row: Array, out_fp8_col: Array,
-        out_scales_col: Array, current_stream: Stream = None,
+        self,
+        x: Array,
+        w: Array,
+        cos: Array,
+        sin: Array,
+        out_fp8_row: Array,
+        out_scales_row: Array,
+        out_fp8_col: Array,
+        out_scales_col: Array,
+        current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
@@ -83,21 +99,45 @@ class GemmProjRopeMxfp8Mxfp8InSm100(FusionAPI):
     fusion = PROJ_ROPE
 
     def __init__(
-        self, sample_x_code: Array, sample_x_scale: Array, sample_w_code: Array, sample_w_scale: Array,
-        sample_cos: Array, sample_sin: Array, sample_out_fp8_row: Array, sample_out_scales_row: Array,
-        sample_out_fp8_col: Array, sample_out_scales_col: Array,
+        self,
+        sample_x_code: Array,
+        sample_x_scale: Array,
+        sample_w_code: Array,
+        sample_w_scale: Array,
+        sample_cos: Array,
+        sample_sin: Array,
+        sample_out_fp8_row: Array,
+        sample_out_scales_row: Array,
+        sample_out_fp8_col: Array,
+        sample_out_scales_col: Array,
     ) -> None:
         super().__init__(locals())
 
     def execute(
-        self, x_code: Array, x_scale: Array, w_code: Array, w_scale: Array, cos: Array, sin: Array, out_fp8_row: Array,
-        out_scales_row: Array, out_fp8_col: Array, out_scales_col: Array, current_stream: Stream = None,
+        self,
+        x_code: Array,
+        x_scale: Array,
+        w_code: Array,
+        w_scale: Array,
+        cos: Array,
+        sin: Array,
+        out_fp8_row: Array,
+        out_scales_row: Array,
+        out_fp8_col: Array,
+        out_scales_col: Array,
+        current_stream: Stream = None,
     ) -> None:
         self._execute(locals())
 
 
 def gemm_proj_rope_mxfp8_wrapper_sm100(
-    x: Array, w: Array, cos: Array, sin: Array, x_scale: Array = None, w_scale: Array = None, w_out_in: bool = True,
+    x: Array,
+    w: Array,
+    cos: Array,
+    sin: Array,
+    x_scale: Array = None,
+    w_scale: Array = None,
+    w_out_in: bool = True,
     stream: Stream = None,
 ) -> TupleDict:
     """Allocates the four results and computes them, from either kind of input."""

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..engine.call import GROUPS, padded_depth
-from ..engine.epilogue import Epilogue
-from ..engine.program import View
 from ..formats.dtypes import F32, FP4, FP8, WIDE
 from ..formats.layouts import ATOM_ROWS, COLUMNS, ROWS, GroupAtoms, round_up
 from ..formula import blocks
 from ..formula.values import Value
+from ..program.call import GROUPS, padded_depth
+from ..program.epilogue import Epilogue
+from ..program.steps import View
 from .products import Scaling
 
 ANY_OUTPUT = (*WIDE, *FP8, FP4)
@@ -80,7 +80,12 @@ def store_both_ways(
 
 
 def store_amax(
-    e: Epilogue, value: Value, shape: Sequence[int], in_wrapper: bool, *, name: str = "amax_tensor",
+    e: Epilogue,
+    value: Value,
+    shape: Sequence[int],
+    in_wrapper: bool,
+    *,
+    name: str = "amax_tensor",
     start: float = float("-inf"),
 ) -> None:
     """`shape` is (groups, sides of the value, ...), or all ones for a single maximum."""

@@ -3,13 +3,13 @@
 Our sums always repeat, so each workspace simply holds the total in its first slot and zeros in the others.
 """
 
-from ..engine.call import GROUPS, Call
-from ..engine.epilogue import Epilogue, zero
 from ..engine.operation import Operation
-from ..engine.program import Problem, View
 from ..formats.dtypes import BF16, F32, WIDE
 from ..formats.layouts import COLUMNS, ROWS, Layout, ceil_div
 from ..formula.values import row_in_group, where
+from ..program.call import GROUPS, Call
+from ..program.epilogue import Epilogue, zero
+from ..program.steps import Problem, View
 from .base import Array, Pair, Stream
 from .products import read_ends
 
@@ -83,7 +83,10 @@ def reduce_dprob_workspace(dprob_workspace: Array, dprob_tensor: Array = None, c
 
 
 def reduce_dbias_workspace(
-    dbias_workspace: Array, padded_offsets: Array, dbias_tensor: Array = None, mma_tiler_mn: Pair = (256, 256),
+    dbias_workspace: Array,
+    padded_offsets: Array,
+    dbias_tensor: Array = None,
+    mma_tiler_mn: Pair = (256, 256),
     current_stream: Stream = None,
 ) -> Array:
     """Adds to `dbias_tensor`, or to zeros, and returns it."""

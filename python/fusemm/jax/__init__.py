@@ -6,7 +6,7 @@ require("jax", (0, 9))
 
 from cutlass.jax import TensorSpec  # noqa: E402
 
-from . import pytrees  # noqa: E402, F401
+from ..backends import xla  # noqa: E402, F401
 from .calls import call, gemm_operand_spec, neg_inf_init, row_major_desc, sf_atom_spec, zeros_init  # noqa: E402
 from .drop_ins import ragged_dot  # noqa: E402
 from .parallel import expert_parallel_moe  # noqa: E402

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from cutlass import cute
 from cutlass.jax import TensorSpec, cutlass_call
 
+from ..backends.xla.fences import fenced
 from ..datatypes import _convert_to_cutlass_data_type
 from ..tensor_adapter.protocol import Device, row_major_strides
 from ..tensor_desc import TensorDesc, stride_order_of
@@ -38,14 +39,6 @@ def row_major_desc(shape: Sequence[int], dtype: Any, name: str) -> TensorDesc:
     strides = row_major_strides(shape)
     canonical = _convert_to_cutlass_data_type(dtype)
     return TensorDesc(canonical, tuple(shape), strides, stride_order_of(shape, strides), Device("cuda", 0), name=name)
-
-
-def fenced(custom_call: Callable[..., Any]) -> Callable[..., Any]:
-    """For a custom call that writes in place.
-
-    XLA would fuse a loop's slicing into it, and so give an input and its aliased output different memory.
-    """
-    return lambda *arrays: jax.lax.optimization_barrier(custom_call(*jax.lax.optimization_barrier(arrays)))
 
 
 def _specs(specs: Any, count: int, name: str) -> list[Any]:

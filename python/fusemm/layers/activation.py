@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from ..engine.epilogue import Epilogue
 from ..formula import activations
 from ..formula.activations import Curve
 from ..formula.values import Value, as_value, maximum, minimum, where
+from ..program.epilogue import Epilogue
 
 _PLAIN = {
     "relu": activations.relu,

@@ -74,13 +74,13 @@ def run(
         options = options._replace(packings=(*options.packings, Packing(name, q.format, q.shape, q.norm_const)))
     first = arrays[layer.inputs[0]]
     if is_torch_tensor(first):
-        from ..torch.autograd import apply
+        from .torch_autograd import apply
 
         return apply(layer, arrays, options, accumulators)
     if accumulators:
         raise ValueError("accumulate_grads needs torch tensors: only their backward pass can write into a buffer")
     if is_jax_array(first):
-        from ..jax.autodiff import differentiable
+        from .jax_vjp import differentiable
 
         return differentiable(layer, arrays, options)
     return layer.run_forward(arrays, options, save=False)["y"]
@@ -97,8 +97,16 @@ def _required(activation: str | Activation | None) -> str | Activation:
 
 
 def linear(
-    x: Array, w: Array, *, bias: Array = None, activation: str | Activation | None = None, gate_layout: str = "halves",
-    group_ends: Array = None, out_dtype: Any = None, transposed: bool = False, idle_sms: int = 0,
+    x: Array,
+    w: Array,
+    *,
+    bias: Array = None,
+    activation: str | Activation | None = None,
+    gate_layout: str = "halves",
+    group_ends: Array = None,
+    out_dtype: Any = None,
+    transposed: bool = False,
+    idle_sms: int = 0,
     accumulate_grads: Mapping[str, Array] | None = None,
 ) -> Array:
     """`activation(x @ w.T + bias)`, for `x` of shape `(..., K)` and `w` of `(N, K)`; `(K, N)` if `transposed`.
@@ -113,9 +121,18 @@ def linear(
 
 
 def mlp(
-    x: Array, w_up: Array, w_down: Array, *, activation: str | Activation = "swiglu", gate_layout: str = "halves",
-    group_ends: Array = None, bias_up: Array = None, bias_down: Array = None, transposed: bool = False,
-    idle_sms: int = 0, accumulate_grads: Mapping[str, Array] | None = None,
+    x: Array,
+    w_up: Array,
+    w_down: Array,
+    *,
+    activation: str | Activation = "swiglu",
+    gate_layout: str = "halves",
+    group_ends: Array = None,
+    bias_up: Array = None,
+    bias_down: Array = None,
+    transposed: bool = False,
+    idle_sms: int = 0,
+    accumulate_grads: Mapping[str, Array] | None = None,
 ) -> Array:
     """Two `linear` layers with an activation between them, keeping only the pre-activation for the backward pass."""
     options = make_options(_required(activation), gate_layout, transposed, idle_sms)
@@ -124,9 +141,18 @@ def mlp(
 
 
 def moe(
-    x: Array, w_up: Array, w_down: Array, expert_ids: Array, expert_weights: Array, *,
-    activation: str | Activation = "swiglu", gate_layout: str = "halves", bias_up: Array = None,
-    bias_down: Array = None, transposed: bool = False, idle_sms: int = 0,
+    x: Array,
+    w_up: Array,
+    w_down: Array,
+    expert_ids: Array,
+    expert_weights: Array,
+    *,
+    activation: str | Activation = "swiglu",
+    gate_layout: str = "halves",
+    bias_up: Array = None,
+    bias_down: Array = None,
+    transposed: bool = False,
+    idle_sms: int = 0,
     accumulate_grads: Mapping[str, Array] | None = None,
 ) -> Array:
     """For each token, the sum over its `top_k` choices of `expert_weights * mlp(x)` by the expert in `expert_ids`.

@@ -1,9 +1,9 @@
 """`linear` and `mlp`, with or without groups, and the per-group outer product behind `torch.grouped_mm`."""
 
-from ..engine.call import Call
 from ..engine.operation import Operation
-from ..engine.program import Operand, View
 from ..formats.dtypes import WIDE
+from ..program.call import Call
+from ..program.steps import Operand, View
 from .activation import is_gated
 from .layer import Layer, Options, Results, Shapes
 from .passes import Pass, Weight

@@ -4,11 +4,11 @@ Rows are the router's choices sorted by expert. The GEMMs gather them from the t
 kept for the backward pass is the pre-activation and twelve bytes a row.
 """
 
-from ..engine.call import Call
 from ..engine.operation import Operation
-from ..engine.program import Operand, Route, View
 from ..formats.dtypes import F32, I32, I64, WIDE
 from ..formats.layouts import ROWS
+from ..program.call import Call
+from ..program.steps import Operand, Route, View
 from .dense import MLP_DIFFERENTIABLE, MLP_INPUTS, mlp_weights, through_down_projection
 from .layer import Layer, Options, Results, Shapes
 from .passes import Pass, Weight

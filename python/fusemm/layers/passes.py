@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..engine.call import GROUPS, Call, shape_mismatch
-from ..engine.epilogue import GATE_LAYOUTS, Epilogue
-from ..engine.program import Combine, Operand, Problem, View
 from ..formats.dtypes import F32, I32, WIDE
 from ..formats.layouts import COLUMNS, ROWS
 from ..formula.values import Value
+from ..program.call import GROUPS, Call, shape_mismatch
+from ..program.epilogue import GATE_LAYOUTS, Epilogue
+from ..program.steps import Combine, Operand, Problem, View
 from ..quantization import read_quantized
 from . import activation
 from .layer import Layer, Options, is_column_major

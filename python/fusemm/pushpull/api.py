@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..engine.call import shape_mismatch
 from ..formats.dtypes import F32, F64, dtype_name
+from ..program.call import shape_mismatch
 from ..tensor_adapter import adapter_for
 from . import kernels
 from .splines import Options

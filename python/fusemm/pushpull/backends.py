@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from cutlass import Int32, Int64, cute
 
-from ..backends.cute import compat, dsl
-from ..backends.cute import instructions as isa
+from ..backends.cute.isa import compat, dsl
+from ..backends.cute.isa import instructions as isa
 from .splines import Node, mapped_nodes
 
 BLOCK = (32, 4, 4)

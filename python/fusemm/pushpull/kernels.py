@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from cutlass import Constexpr
 
-from ..backends.cute import dsl
+from ..backends.cute.isa import dsl
 from ..formats.layouts import round_up
 from ..raw.api import kernel
 from . import point

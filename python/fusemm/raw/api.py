@@ -10,11 +10,11 @@ from typing import Any
 import cutlass
 from cutlass import cute
 
-from ..backends.cute import compat
-from ..engine.call import LATE, Call
+from ..backends.cute.isa import compat
 from ..engine.operation import Operation
-from ..engine.program import Custom
 from ..formats.dtypes import CUTLASS_NAMES, FP4
+from ..program.call import RUNTIME_FLOAT, Call
+from ..program.steps import Custom
 from ..tensor_adapter import is_jax_array, is_torch_tensor
 from ..tensor_adapter.protocol import ArrayInfo
 from .dispatch import Dispatch, Parameter
@@ -120,8 +120,8 @@ class Kernel:
             sizes |= {f"{name}.stride{axis}": step for axis, step in enumerate(strides)}
             small = sum(extent * step for extent, step in zip(shape, strides, strict=True)) < 2**31
             return Parameter(name, "tensor", info.dtype, len(shape), strides[-1] == 1, shape[-1] == 1, small)
-        number = number or (cutlass.Float32 if value is LATE else cutlass.Int32)
-        if number.is_float and number.width <= 32 and (value is LATE or isinstance(value, Integral)):
+        number = number or (cutlass.Float32 if value is RUNTIME_FLOAT else cutlass.Int32)
+        if number.is_float and number.width <= 32 and (value is RUNTIME_FLOAT or isinstance(value, Integral)):
             return Parameter(name, "float", number.__name__)
         low = -(2 ** (number.width - 1)) if getattr(number, "signed", False) else 0
         if number.is_float or not isinstance(value, Integral) or not low <= int(value) < low + 2**number.width:
@@ -144,7 +144,7 @@ class Kernel:
         )
         arrays = {p.name: call.array(p.name) for p in parameters if p.kind == "tensor"}
         scalars = {
-            p.name: None if call.get(p.name) is LATE else float(call.get(p.name))
+            p.name: None if call.get(p.name) is RUNTIME_FLOAT else float(call.get(p.name))
             for p in parameters
             if p.kind == "float"
         }
@@ -179,9 +179,9 @@ class Kernel:
         first = bound.arguments[self.outputs[0]]
         run: Any = Kernel.run
         if is_torch_tensor(first):
-            from ..torch.raw import run
+            from .torch_autograd import run
         elif self.reverse and is_jax_array(first):
-            from ..jax.raw import run
+            from .jax_vjp import run
         results = run(self, bound.arguments, thread_count, group_size, stream)
         return results[self.outputs[0]] if len(self.outputs) == 1 else tuple(results[name] for name in self.outputs)
 

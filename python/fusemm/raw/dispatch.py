@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from ..backends.cute.compat import AddressSpace
-from ..backends.cute.dsl import when
+from ..backends.cute.isa.compat import AddressSpace
+from ..backends.cute.isa.dsl import when
 from ..formats.dtypes import BITS, CUTLASS_NAMES
 
 

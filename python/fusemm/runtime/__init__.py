@@ -1,1 +1,1 @@
-"""Device facts, the compile cache and launches."""
+"""What the machine offers: its GPUs, the mainloop that each uses, and the cache on disk."""

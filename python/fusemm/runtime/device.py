@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
-from ..backends.cute import targets
+from . import targets
 
 ARCHITECTURES = {entry.capability: name for name, entry in targets.ARCHITECTURES.items()}
 

@@ -10,13 +10,14 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 from typing import Any
 
-from ..backends.cute import config, portable
-from ..backends.cute.config import Choice
+from ..backends.cute import compiler
 from ..backends.cute.lowering import Launch, Lowering, always
 from ..backends.cute.plan import Config
-from ..backends.cute.targets import ARCHITECTURES, PORTABLE, Target
+from ..backends.cute.sm80 import kernel as portable
+from ..backends.cute.sm90 import cost_model as config
+from ..backends.cute.sm90.cost_model import Choice
 from ..engine import operation
-from ..runtime import compiler
+from ..runtime.targets import ARCHITECTURES, PORTABLE, Target
 from .examples import EXAMPLES, on_host, select
 
 

@@ -6,15 +6,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeGuard
 
-from ..backends.cute.config import Choice, Order
+from ..backends.cute import tuned
 from ..backends.cute.lowering import Lowering, always
 from ..backends.cute.mainloops import Product
-from ..backends.cute.targets import HOPPER, Target
+from ..backends.cute.sm90.cost_model import Choice, Order
 from ..engine import operation
-from ..engine.program import Tiles
-from ..runtime import device, tuned, verdicts
+from ..program.steps import FusedStep
+from ..runtime import device, verification
+from ..runtime.targets import HOPPER, Target
 from . import precompile
-from .rehearsal import Rehearsal, by_events, views_of
+from .synthetic import SyntheticGemm, by_events, views_of
 from .timing import interleave
 
 logger = logging.getLogger("fusemm")
@@ -24,11 +25,11 @@ _BANDS = (2, 4, 8, 16, 32)
 _WORTHWHILE = 0.99  # A smaller gain is within the noise of timing.
 
 
-def lower(step: Tiles, target: Target, choice: Choice | None = None) -> Lowering:
+def lower(step: FusedStep, target: Target, choice: Choice | None = None) -> Lowering:
     return Lowering([step], target, prefer=always(choice))
 
 
-def legal_choices(step: Tiles, target: Target) -> list[Choice]:
+def legal_choices(step: FusedStep, target: Target) -> list[Choice]:
     """Each config that can run the step, in its usual order. The default comes first."""
     product = Product(step, target)
     return [Choice(plan.config, product.order(plan)) for plan in product.hopper_plans()]
@@ -50,16 +51,16 @@ def search(choices: Sequence[Choice], measure: Measure) -> Choice:
     return best if times[best] < _WORTHWHILE * times[choices[0]] else choices[0]
 
 
-def measure_on(rehearsal: Rehearsal, target: Target) -> Measure:
+def measure_on(synthetic: SyntheticGemm, target: Target) -> Measure:
     def measure(choices: Iterable[Choice], rounds: int) -> dict[Choice, float]:
-        runs = {choice: rehearsal.run_of(lower(rehearsal.step, target, choice)) for choice in choices}
+        runs = {choice: synthetic.run_of(lower(synthetic.step, target, choice)) for choice in choices}
         return interleave(runs, by_events, rounds=rounds, burst_ms=40)
 
     return measure
 
 
-def _is_tunable(step: object) -> TypeGuard[Tiles]:
-    if not isinstance(step, Tiles) or not step.a or not all(step.problem[1:5]):
+def _is_tunable(step: object) -> TypeGuard[FusedStep]:
+    if not isinstance(step, FusedStep) or not step.a or not all(step.problem[1:5]):
         return False
     return all(min(view.strides) >= 0 for view in views_of(step))
 
@@ -73,7 +74,7 @@ def tuning() -> Iterator[None]:
     """
     index = device.index()
     gpu = device.facts(index)
-    target = Target(gpu.arch, gpu.sm_count, verdicts.mainloop(gpu))
+    target = Target(gpu.arch, gpu.sm_count, verification.mainloop(gpu))
     with operation.recording() as programs:
         yield
     if target.mainloop != HOPPER:
@@ -85,8 +86,8 @@ def tuning() -> Iterator[None]:
     launches = [x for step, choices in work for choice in choices for x in lower(step, target, choice).launches]
     precompile.in_another_process(launches, target.arch)
     for step, choices in work:
-        with device.current(index), Rehearsal(step) as rehearsal:
-            best = search(choices, measure_on(rehearsal, target))
+        with device.current(index), SyntheticGemm(step) as synthetic:
+            best = search(choices, measure_on(synthetic, target))
         logger.info("tuned %s: %s", step.problem, best)
         tuned.record(gpu, step, best)
         operation.forget_programs()

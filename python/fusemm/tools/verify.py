@@ -9,16 +9,16 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-from ..backends.cute.targets import ARCHITECTURES, UNVERIFIED
-from ..runtime import verdicts
+from ..runtime import verification
 from ..runtime.device import Facts
+from ..runtime.targets import ARCHITECTURES, UNVERIFIED
 from .examples import EXAMPLES
 
 CHILD = (sys.executable, "-m", "fusemm.tools.comparison")
 
 
 def _failure(command: Sequence[str], mainloop: str, timeout: float) -> str | None:
-    environment = os.environ | {verdicts.SETTING: mainloop}
+    environment = os.environ | {verification.SETTING: mainloop}
     try:
         done = subprocess.run(command, env=environment, timeout=timeout, capture_output=True, text=True, check=False)
     except subprocess.TimeoutExpired:
@@ -39,9 +39,9 @@ def verify(gpu: Facts, index: int, mainloop: str, jobs: int, timeout: float) -> 
             print(f"[{number}/{len(checks)}] {checks[check]}: {check.result() or 'ok'}", flush=True)
             if check.result():
                 passed = False
-                verdicts.record(gpu, mainloop, passed)
+                verification.record(gpu, mainloop, passed)
                 pool.shutdown(cancel_futures=True)
                 break
-    verdicts.record(gpu, mainloop, passed)
+    verification.record(gpu, mainloop, passed)
     print(f"{mainloop} mainloop: {'passed' if passed else 'FAILED, and is now off on this model of GPU'}")
     return passed

@@ -3,22 +3,22 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ...engine.program import Combine, Custom, Fill, Operand, Problem, Route, Step, Tiles, View
 from ...formats.dtypes import BF16, BITS, F32, I32, byte_size
 from ...formats.layouts import COLUMNS, ceil_div, round_up
 from ...formula.record import Sink
-from . import config
-from .config import Choice
-from .kernel import Baseline, Kernel, SelfLaunching
+from ...program.steps import Combine, Custom, Fill, FusedStep, Operand, Problem, Route, Step, View
+from ...runtime.targets import PORTABLE, Target
+from .core.kernel import Baseline, Kernel, SelfLaunching
 from .mainloops import Gemm, Product
-from .operands import Supply
+from .operands.copies import Supply
 from .plan import STRIP, EpiloguePlan, Scales
-from .portable import PortableGemm
-from .routing import CombineRows, SortChoices
-from .small_kernels import THREADS, Elementwise, ExpandRows, FillWords, SumColumns, SumRows
-from .targets import PORTABLE, Target
+from .sm80.kernel import PortableGemm
+from .sm90 import cost_model as config
+from .sm90.cost_model import Choice
+from .small.elementwise import THREADS, Elementwise, ExpandRows, FillWords, SumColumns, SumRows
+from .small.routing import CombineRows, SortChoices
 
-Preference = Callable[[Tiles], Choice | None]
+Preference = Callable[[FusedStep], Choice | None]
 
 
 def always(choice: Choice | None) -> Preference:
@@ -61,8 +61,10 @@ class Lowering:
                 self._route(step)
             elif isinstance(step, Combine):
                 self._combine(step)
-            else:
+            elif isinstance(step, FusedStep):
                 self._tiles(step)
+            else:
+                raise NotImplementedError(f"no kernel runs {type(step).__name__}")
         for launch in self.launches:
             ours = not isinstance(launch.kernel, SelfLaunching)
             if (ours and target.mainloop == PORTABLE) or isinstance(launch.kernel, PortableGemm):
@@ -113,7 +115,7 @@ class Lowering:
         pieces = width // kernel.elements
         self._flat(kernel, rows * pieces, buffers, {target.buffer}, rows=rows, pieces=pieces, count=step.count)
 
-    def _tiles(self, step: Tiles) -> None:
+    def _tiles(self, step: FusedStep) -> None:
         problem = step.problem
         if not (problem.rows and problem.columns and problem.groups):
             return
@@ -148,7 +150,7 @@ class Lowering:
         for name, sink in sums.items():
             self._add_partials(sink, problem, views[name], step.views[name])
 
-    def _with_depth(self, step: Tiles) -> Tiles:
+    def _with_depth(self, step: FusedStep) -> FusedStep:
         """TMA has no empty tensors, so an empty product multiplies a few zeros."""
         if step.problem.depth:
             return step
@@ -158,7 +160,7 @@ class Lowering:
             problem = problem._replace(kind="dense", ends=None)
         return replace(step, problem=problem, a=Operand(zeros), b=Operand(zeros))
 
-    def _gemm(self, step: Tiles, buffers: dict[str, str], sizes: dict[str, int]) -> Gemm:
+    def _gemm(self, step: FusedStep, buffers: dict[str, str], sizes: dict[str, int]) -> Gemm:
         product, wanted = Product(step, self.target), self._prefer(step)
         kernel = product.kernel(wanted.config if wanted else None)
         plan = kernel.plan

@@ -3,25 +3,27 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...engine.program import Hints, Operand, Tiles
 from ...formats.dtypes import BF16, F32, FP8, HALF
 from ...formats.layouts import COLUMNS, ceil_div
-from . import config, portable, tcgen05
-from .blackwell import BlackwellGemm
-from .config import Order
-from .hopper import HopperGemm
-from .operands import Supply, scaled_along_depth
+from ...program.steps import FusedStep, Hints, Operand
+from ...runtime.targets import BLACKWELL, HOPPER, PORTABLE, Target
+from .operands.copies import Supply, scaled_along_depth
 from .plan import Config, EpiloguePlan, GemmPlan
-from .portable import PortableGemm
-from .swapped import SwappedGemm
-from .swapped_plan import SwappedPlan
-from .targets import BLACKWELL, HOPPER, PORTABLE, Target
+from .sm80 import kernel as portable
+from .sm80.kernel import PortableGemm
+from .sm90 import cost_model as config
+from .sm90.cost_model import Order
+from .sm90.kernel import HopperGemm
+from .sm90.swapped import SwappedGemm
+from .sm90.swapped_plan import SwappedPlan
+from .sm100 import tcgen05
+from .sm100.kernel import BlackwellGemm
 
 Gemm = HopperGemm | PortableGemm | BlackwellGemm
 PlanWith = Callable[[Config], GemmPlan]
 
 
-def _blackwell_takes_scales(step: Tiles, *operands: Operand) -> bool:
+def _blackwell_takes_scales(step: FusedStep, *operands: Operand) -> bool:
     """Tiles must start on the scales' atoms, which ragged groups do not, and no atom may hold padding along K."""
     if step.problem.kind != "dense" or step.pairing == "halves" or step.hints.tile[1] % 128:
         return False
@@ -35,7 +37,7 @@ def _blackwell_takes_scales(step: Tiles, *operands: Operand) -> bool:
     )
 
 
-def _mma_dtype(step: Tiles, a: Operand, mainloop: str) -> tuple[str, bool]:
+def _mma_dtype(step: FusedStep, a: Operand, mainloop: str) -> tuple[str, bool]:
     """What the MMAs take, and whether the operands are split into a high and a low plane of it."""
     dtype = a.values.dtype
     if dtype == F32:
@@ -44,7 +46,7 @@ def _mma_dtype(step: Tiles, a: Operand, mainloop: str) -> tuple[str, bool]:
 
 
 class Product:
-    def __init__(self, step: Tiles, target: Target) -> None:
+    def __init__(self, step: FusedStep, target: Target) -> None:
         assert step.a and step.b
         a, b, problem = step.a, step.b, step.problem
         self._step, self._epilogue, self._target = step, EpiloguePlan.of(step), target

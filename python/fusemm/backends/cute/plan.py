@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ...engine.program import Kind, Tiles
 from ...formats.dtypes import BITS, F32, FP8
 from ...formats.layouts import ATOM_BYTES, COLUMNS, ROWS, STRIDED, GroupTransposed, Layout, round_up
 from ...formula.record import RUN, Formula, Pairing, Part, Sink
+from ...program.steps import FusedStep, Kind
 
 STRIP = 16  # Rows that one warp holds at a time.
 ATOM = 64  # Rows of one warpgroup MMA.
@@ -34,7 +34,7 @@ class Access:
     pack_axis: int = COLUMNS  # Along which two FP4 elements share a byte.
 
     @classmethod
-    def of(cls, step: Tiles, name: str) -> "Access":
+    def of(cls, step: FusedStep, name: str) -> "Access":
         if name in step.formula.sums():  # The kernel writes partial sums, which another adds up.
             return cls(F32, STRIDED, by_row=True, by_column=True, staged=False)
         uses = [(sink.tensor, sink.part) for sink in step.formula.sinks] + step.formula.details("load")
@@ -56,7 +56,7 @@ class EpiloguePlan:
     tensors: tuple[tuple[str, Access], ...]
 
     @classmethod
-    def of(cls, step: Tiles) -> "EpiloguePlan":
+    def of(cls, step: FusedStep) -> "EpiloguePlan":
         return cls(step.formula, tuple((name, Access.of(step, name)) for name in step.formula.tensors()))
 
     @cached_property

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...engine.program import Combine, Custom, Fill, Operand, Problem, Program, Route, Tiles, View
 from ...formats import codec
 from ...formats.dtypes import F32, F64, I32
 from ...formula.record import Sink
+from ...program.steps import BlockMax, Combine, Custom, Fill, FusedStep, Operand, Problem, Program, Route, View
 from .memory import Memory, Rows
 from .operations import Operations
 
@@ -24,6 +24,8 @@ def run(program: Program, addresses: Mapping[str, int], scalars: Mapping[str, fl
                 _fill(step, memory)
             elif isinstance(step, Custom):
                 _custom(step, memory, scalars)
+            elif isinstance(step, BlockMax):
+                _block_max(step, memory)
             elif isinstance(step, Route):
                 _route(step, memory)
             elif isinstance(step, Combine):
@@ -34,7 +36,7 @@ def run(program: Program, addresses: Mapping[str, int], scalars: Mapping[str, fl
 
 def _check_pointers(program: Program, memory: Memory) -> None:
     for step in program.steps:
-        if isinstance(step, Tiles):
+        if isinstance(step, FusedStep):
             for view in [*step.views.values(), *((step.b.values, step.b.scales) if step.b else ())]:
                 if view and view.indirect:
                     addresses = memory.flat(view.buffer, "uint64", view.shape[2])
@@ -64,6 +66,19 @@ def _custom(step: Custom, memory: Memory, scalars: Mapping[str, float]) -> None:
 
 def _whole(view: View) -> tuple[Rows, np.ndarray]:
     return Rows(0, view.shape[0], 0, 0, view.shape[0]), np.arange(view.shape[1])
+
+
+def _block_max(step: BlockMax, memory: Memory) -> None:
+    rows, columns = _whole(step.source)
+    target_rows, target_columns = _whole(step.target)
+    for group in range(step.source.shape[2]):
+        largest = np.abs(memory.read(step.source, rows._replace(group=group), columns))
+        if not largest.size:
+            largest = np.zeros(step.target.shape[:2], F32)
+        else:
+            for axis, size in enumerate(step.block):
+                largest = np.maximum.reduceat(largest, np.arange(0, largest.shape[axis], size), axis)
+        memory.write(step.target, target_rows._replace(group=group), target_columns, largest)
 
 
 def _route(step: Route, memory: Memory) -> None:
@@ -114,7 +129,7 @@ def _matrix(operand: Operand, memory: Memory, rows: Rows, transposed: bool = Fal
     return matrix
 
 
-def _tiles(step: Tiles, memory: Memory, scalars: Mapping[str, float]) -> None:
+def _tiles(step: FusedStep, memory: Memory, scalars: Mapping[str, float]) -> None:
     problem = step.problem
     depths = _spans(problem, memory, problem.depth) if problem.kind == "ragged_depth" else []
     for whole in _groups(problem, memory):

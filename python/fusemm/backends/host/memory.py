@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...engine.program import View
 from ...formats import codec
 from ...formats.dtypes import BITS
 from ...formats.layouts import STRIDED, Position
+from ...program.steps import View
 
 
 class Rows(NamedTuple):

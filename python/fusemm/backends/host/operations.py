@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...engine.program import Tiles
 from ...formats import codec
 from ...formats.dtypes import F32
 from ...formats.layouts import ROWS, round_up
 from ...formula.record import RUN, Part
+from ...program.steps import FusedStep
 from .memory import Memory, Rows
 
 
@@ -19,7 +19,7 @@ class Operations:
     where = staticmethod(np.where)
 
     def __init__(
-        self, step: Tiles, memory: Memory, scalars: Mapping[str, float], rows: Rows, product: np.ndarray | None
+        self, step: FusedStep, memory: Memory, scalars: Mapping[str, float], rows: Rows, product: np.ndarray | None
     ) -> None:
         self.step, self.memory, self.scalars, self.rows, self.product = step, memory, scalars, rows, product
         self.height = rows.stop - rows.start

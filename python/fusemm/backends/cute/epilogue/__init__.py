@@ -1,0 +1,1 @@
+"""Runs a formula over a tile of results, for any mainloop."""

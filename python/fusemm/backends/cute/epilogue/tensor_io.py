@@ -1,0 +1,190 @@
+"""Moves a warp's fragments between registers and a global tensor.
+
+Tensors with aligned rows go through a swizzled panel of shared memory, so that global accesses are 16 bytes wide. Any
+other layout is reached element by element.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from cutlass import Int32, Int64
+
+from ....formats.dtypes import BITS
+from ....formats.layouts import COLUMNS, ROWS, STRIDED, Position
+from ....formula.record import RUN, Part
+from ..core.scheduler import Tile
+from ..isa import convert
+from ..isa import instructions as isa
+from ..isa.dsl import Scalar, as_bits, as_float, select
+from ..isa.tma import Box, TensorMap
+from ..plan import STRIP, Access, EpiloguePlan
+from . import fragments
+from .fragments import COLUMN_STEPS, ROW_STEPS, Fragment, lane_column, lane_row
+
+
+class Patch(NamedTuple):
+    """A warp's 16 rows by 32 columns of a tile, by its first element."""
+
+    tile: Tile
+    row: Scalar
+    column: Scalar
+
+
+def patch_box(op: str, bits: int) -> Box:
+    return Box(op, bits, RUN, STRIP)
+
+
+def patch_maps(op: str, plan: EpiloguePlan, args: Mapping[str, Any]) -> dict[str, TensorMap]:
+    """Descriptors for the tensors that TMA can "load" or "store". The driver uses those among its arguments."""
+    names = [name for name, _ in plan.staged_loads] if op == "load" else [sink.tensor for sink in plan.staged_stores]
+    maps = {}
+    for name in dict.fromkeys(names):
+        access = plan.access[name]
+        if BITS[access.dtype] >= 8 and not access.indirect and access.layout == STRIDED:
+            extents = (args[f"{name}.width"], args["rows"], args[f"{name}.groups"])
+            strides = (args[f"{name}.down"], args[f"{name}.between"] + 16 * Int64(args[f"{name}.groups"] == 1))
+            maps[f"{name}.{op}"] = patch_box(op, BITS[access.dtype]).map(args[f"{name}.address"], extents, strides)
+    return maps
+
+
+class TensorIO:
+    """One tensor, for the duration of one tile."""
+
+    def __init__(self, name: str, access: Access, args: Mapping[str, Any], tile: Tile) -> None:
+        self.access, self.bits, self._tile = access, BITS[access.dtype], tile
+        self.width, self._columns = Int32(args[f"{name}.width"]), Int32(args["columns"])
+        down, across, between = (args[f"{name}.{axis}"] for axis in ("down", "across", "between"))
+        self._strides = (down, 1 if access.staged else across, between)
+        self._base = args[f"{name}.address"]
+        if access.indirect:
+            self._base = isa.load_pointer(self._base, tile.group)
+
+    def first_column(self, part: Part, patch: Patch) -> Scalar:
+        return part.column(patch.column, self._columns)
+
+    def _offset(self, row: Scalar, column: Scalar) -> Scalar:
+        tile = self._tile
+        at = (row, column, tile.group, tile.group_start, tile.row_end - tile.group_start)
+        return self.access.layout.offset(Position(*map(Int64, at)), self._strides)
+
+    def address(self, row: Scalar, column: Scalar) -> Scalar:
+        return self._byte(self._offset(row, column))
+
+    def _byte(self, offset: Scalar) -> Scalar:
+        return self._base + (offset >> 1 if self.bits == 4 else offset * (self.bits // 8))
+
+    def _poisoned(self, value: Scalar) -> Scalar:
+        """NaN where a group starts inside a block of scales: the offsets are wrong, and only the device sees them."""
+        multiple = self.access.layout.group_multiple
+        return value if multiple == 1 else select((self._tile.group_start & (multiple - 1)) == 0, value, float("nan"))
+
+    def _element(self, part: Part, patch: Patch, row: Scalar, column: Scalar) -> tuple[Scalar, Scalar]:
+        """The offset of an element of the patch, and whether it exists."""
+        row = patch.row + row if self.access.by_row else Int32(0)
+        column = self.first_column(part, patch) + column if self.access.by_column else Int32(0)
+        return self._offset(row, column), (row < self._tile.row_end) & (column < part.limit(self.width))
+
+    def load_elements(self, part: Part, patch: Patch) -> Fragment:
+        block_rows, block_columns = self.access.layout.block
+        loaded: dict[tuple[int, int], Scalar] = {}
+
+        def element(r: int, c: int) -> Scalar:
+            # Elements of one block share a scale, which is read at the block's first.
+            steps = ROW_STEPS[r] & -block_rows, COLUMN_STEPS[c] & -block_columns
+            if steps not in loaded:
+                row, column = steps[0] + (lane_row() & -block_rows), steps[1] + (lane_column() & -block_columns)
+                offset, live = self._element(part, patch, row, column)
+                code = isa.load(self._byte(offset), max(self.bits, 8), live)
+                if self.bits == 4:
+                    code = (code >> ((Int32(offset) & 1) * 4)) & 15
+                loaded[steps] = self._poisoned(convert.decode(code, self.access.dtype))
+            return loaded[steps]
+
+        return fragments.build((2 if self.access.by_row else 1, 8 if self.access.by_column else 1), element)
+
+    def store_elements(self, part: Part, patch: Patch, values: Fragment) -> None:
+        block, strip_row = list(self.access.layout.block), patch.row - self._tile.group_start
+
+        def store(row: Scalar, column: Scalar, code: Scalar) -> None:
+            leads = (((strip_row + row) & (block[ROWS] - 1)) | (column & (block[COLUMNS] - 1))) == 0
+            offset, live = self._element(part, patch, row, column)
+            isa.store(self._byte(offset), code, max(self.bits, 8), live & leads)
+
+        codes = fragments.each(lambda x: convert.encode(self._poisoned(x), self.access.dtype), values)
+        if isinstance(codes, fragments.PerBlock) and codes.block == self.access.layout.block and self.bits >= 8:
+            return store(*codes.corner, codes.value)
+        codes = fragments.full(codes)
+        if self.bits == 4:
+            block[self.access.pack_axis] = 2
+            if self.access.pack_axis == ROWS:
+                neighbours = fragments.each(lambda code: isa.shuffle(code, 4, "bfly"), codes)
+            else:
+                neighbours = fragments.build(fragments.SHAPE, lambda r, c: codes[r, c ^ 1])
+            codes = fragments.each(lambda low, high: low | (high << 4), codes, neighbours)
+        for r, row in enumerate(ROW_STEPS):
+            for c, column in enumerate(COLUMN_STEPS):
+                if row % block[ROWS] == 0 and column % block[COLUMNS] == 0:
+                    store(lane_row() + row, lane_column() + column, codes[r, c])
+
+    @property
+    def line_bytes(self) -> int:
+        return RUN * self.bits // 8
+
+    def _pieces(self, part: Part, patch: Patch, panel: Scalar) -> Iterator[tuple[Scalar, Scalar, Scalar]]:
+        """This lane's 16-byte pieces of the patch: shared address, global address, and whether the piece exists."""
+        lane, per_line = isa.lane_index(), self.line_bytes // 16
+        line = lane >> (per_line.bit_length() - 1)
+        column = self.first_column(part, patch) + (lane & (per_line - 1)) * (128 // self.bits)
+        for step in range(0, STRIP, isa.WARP // per_line):
+            row = patch.row + line + step
+            live = (row < self._tile.row_end) & (column < part.limit(self.width))
+            if per_line == 1:
+                live = live & (lane < STRIP)
+            shared = panel + isa.swizzled(lane * 16 + step * self.line_bytes, self.line_bytes)
+            yield shared, self.address(row, column), live
+
+    def request_panel(self, part: Part, patch: Patch, panel: Scalar) -> None:
+        for shared, address, live in self._pieces(part, patch, panel):
+            isa.copy_async(shared, address, live)
+
+    def flush_panel(self, part: Part, patch: Patch, panel: Scalar) -> None:
+        for shared, address, live in self._pieces(part, patch, panel):
+            isa.store_vector(address, isa.load_shared(shared, count=4), live)
+
+    def _matrix_place(self, panel: Scalar, half: int) -> Scalar:
+        lane = isa.lane_index()
+        return panel + isa.swizzled((lane & 15) * self.line_bytes + (lane & 16) + 32 * half, self.line_bytes)
+
+    def _pair_place(self, panel: Scalar, r: int, pair: int) -> Scalar:
+        byte = ((lane_column() + 8 * pair) * self.bits) >> 3
+        return panel + isa.swizzled((lane_row() + ROW_STEPS[r]) * self.line_bytes + byte, self.line_bytes)
+
+    def encode_panel(self, values: Fragment) -> list[Scalar]:
+        """A word for each pair of elements, or two for float32."""
+        values = fragments.full(values)
+        pairs = [(values[r, 2 * pair], values[r, 2 * pair + 1]) for pair in range(4) for r in range(2)]
+        if self.bits == 32:
+            return [as_bits(value) for pair in pairs for value in pair]
+        return [convert.encode_pair(low, high, self.access.dtype) for low, high in pairs]
+
+    def write_panel(self, panel: Scalar, words: list[Scalar]) -> None:
+        if self.bits == 16 and not isa.BASELINE.get():
+            for half in range(2):
+                isa.store_matrices(self._matrix_place(panel, half), words[4 * half :][:4])
+            return
+        count = len(words) // 8
+        for index in range(8):
+            place = self._pair_place(panel, index % 2, index // 2)
+            isa.store_shared(place, words[count * index :][:count], min(2 * self.bits, 32))
+
+    def read_panel(self, panel: Scalar) -> Fragment:
+        places = [(r, pair) for pair in range(4) for r in range(2)]
+        if self.bits == 32:
+            pairs = [[*map(as_float, isa.load_shared(self._pair_place(panel, *place), count=2))] for place in places]
+        else:
+            if self.bits == 16:
+                words = [word for half in range(2) for word in isa.load_matrices(self._matrix_place(panel, half))]
+            else:
+                words = [isa.load_shared(self._pair_place(panel, *place), 2 * self.bits)[0] for place in places]
+            pairs = [convert.decode_pair(word, self.access.dtype) for word in words]
+        return fragments.from_accumulator([value for pair in pairs for value in pair])

@@ -1,0 +1,1 @@
+"""How a product's operands reach the tensor cores: copies, loaders and decoders."""

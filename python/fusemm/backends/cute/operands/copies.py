@@ -1,0 +1,98 @@
+"""How a mainloop comes by an operand: as it is, or through a copy that expands, splits or realigns it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from ....formats.dtypes import BITS, E5M3, FP8, HALF
+from ....formats.layouts import COLUMNS, ROWS, Atoms, round_up
+from ....formula.record import Formula, Part
+from ....formula.values import leaf, round_to
+from ....program.steps import FusedStep, Operand, Problem, View
+from ..plan import Scales, Source
+
+
+def scaled_along_depth(operand: Operand) -> bool:
+    """Whether it has the usual block-scaled form: aligned rows, whose scales lie in atoms and fit a bf16."""
+    scales, values = operand.scales, operand.values
+    return (
+        scales is not None
+        and type(scales.layout) is Atoms
+        and scales.layout.block[COLUMNS] > 1
+        and scales.dtype != E5M3
+        and scales.aligned
+        and values.vectorizes(COLUMNS)
+        and values.strides[0] > 0
+    )
+
+
+@dataclass(frozen=True)
+class Supply:
+    operand: Operand
+    dtype: str
+    axis: int = COLUMNS  # The contiguous one.
+    copied: bool = False
+    shuffled: bool = False
+
+    @classmethod
+    def packed(cls, operand: Operand) -> "Supply":
+        """For a mainloop that applies the scales itself."""
+        return cls(operand, operand.values.dtype)
+
+    @classmethod
+    def plain(cls, operand: Operand, problem: Problem, dtype: str, rows_are_cut: bool, whole_pieces: bool) -> "Supply":
+        view = operand.values
+        axes = [COLUMNS] if rows_are_cut or dtype not in HALF else [COLUMNS, ROWS]
+        axes = [ROWS] if problem.kind == "ragged_depth" else axes
+        axis = next((axis for axis in axes if view.strides[axis] == 1), axes[0])
+        fits = view.strides[1 - axis] > 0 and not (whole_pieces and view.shape[axis] * BITS[dtype] % 128)
+        usable = dtype == view.dtype and not operand.scales and view.vectorizes(axis) and fits
+        return cls(operand, dtype, axis, copied=not usable)
+
+    @property
+    def source(self) -> Source:
+        values, scales, gather = self.operand.values, self.operand.scales, self.operand.gather is not None
+        if self.copied:
+            return Source(self.dtype, self.axis == COLUMNS, gather=gather, shuffled=self.shuffled)
+        applied = Scales(scales.dtype, scales.layout.block[COLUMNS]) if scales else None
+        return Source(self.dtype, self.axis == COLUMNS, values.indirect, gather, applied)
+
+    def only_expands(self, split: bool) -> bool:
+        """Whether `ExpandRows`, which counts pieces of eight in 32 bits, can make the copy."""
+        values = self.operand.values
+        usual = scaled_along_depth(self.operand) and self.axis == COLUMNS and self.dtype in HALF
+        return usual and not (split or values.indirect or values.shape[COLUMNS] % 8) and prod(values.shape) < 2**33
+
+    def beside(self, weights: "Supply") -> "Supply":
+        """For tokens that meet packed weights. Those that are expanded anyway can be shuffled at no cost."""
+        both_fp8 = {self.operand.values.dtype, weights.dtype} <= {*FP8}
+        whole = self.operand.values.shape[COLUMNS] % 16 == 0
+        return replace(self, shuffled=both_fp8 and whole and self.only_expands(split=False))
+
+    def _along_rows(self, view: View) -> View:
+        """With the contiguous axis second, or back."""
+        return view.transposed() if self.axis == ROWS else view
+
+    def new_planes(self, split: bool, new_scratch: Callable[[str, int], str]) -> list[View]:
+        """Room for the copy: its high plane, and a low one if it is split."""
+        rows, columns, groups = shape = self._along_rows(self.operand.values).shape
+        width = round_up(columns, 128 // BITS[self.dtype])
+        buffers = [new_scratch(self.dtype, groups * rows * width) for _ in range(1 + split)]
+        strides = (width, 1, rows * width if groups > 1 else 0)
+        return [self._along_rows(View(buffer, self.dtype, shape, strides)) for buffer in buffers]
+
+    def copy_into(self, planes: Sequence[View], problem: Problem) -> FusedStep:
+        operand = self.operand
+        sources = {"values": operand.values} | ({"scales": operand.scales} if operand.scales else {})
+        views = {name: self._along_rows(view) for name, view in sources.items()}
+        rows, columns, groups = views["values"].shape
+        value = leaf("load", ("values", Part())) * (leaf("load", ("scales", Part())) if operand.scales else 1)
+        results = {"high": value} | ({"low": value - round_to(value, self.dtype)} if len(planes) > 1 else {})
+        for name, plane in zip(results, map(self._along_rows, planes), strict=True):
+            views[name] = replace(plane, shape=(rows, plane.strides[ROWS], groups))  # Whole pieces store faster.
+        space = Problem("dense", rows, columns, groups)
+        if problem.kind == "ragged_depth" and not operand.gather:  # Its layouts may depend on the groups.
+            space = problem._replace(kind="ragged_rows", rows=rows, columns=columns, depth=0)
+        return FusedStep(
+            space, Formula.record(("store", name, Part(), x.parts[0]) for name, x in results.items()), views
+        )

@@ -1,0 +1,1 @@
+"""Blackwell's mainloop. UNVERIFIED: compiled, but never run."""

@@ -1,0 +1,1 @@
+"""The portable mainloop, for SM80 and newer."""

@@ -1,0 +1,79 @@
+"""Hopper's warpgroup MMA over one stage of shared memory."""
+
+from collections.abc import Iterable, Sequence
+
+from cutlass import Int32
+
+from ....formats.dtypes import BF16, E4M3, E5M2, F16, F32, HALF
+from ..isa.dsl import Scalar, Var, ptx, registers
+from ..operands.loaders import PANEL_BYTES
+from ..plan import LINE_BYTES, Source
+
+_TYPES = {BF16: ("bf16", 16), F16: ("f16", 16), F32: ("tf32", 8), E4M3: ("e4m3", 32), E5M2: ("e5m2", 32)}
+_STEPS = 4  # MMAs along the depth of a stage.
+# A descriptor's upper word: groups of eight lines are 1024 bytes apart, with the 128-byte swizzle.
+_DESCRIPTOR_HIGH = (1024 >> 4) | (1 << 30)
+
+
+def descriptor(address: Scalar, source: Source) -> Scalar:
+    """The lower word, which counts 16-byte units and so can be advanced by adding."""
+    return ((address & 0x3FFFF) >> 4) + ((1 if source.depth_major else PANEL_BYTES >> 4) << 16)
+
+
+def multiply(
+    accumulators: Sequence[Sequence[Var]],
+    a: Source,
+    b: Source,
+    a_starts: Sequence[Scalar],
+    b_start: Scalar,
+    *,
+    overwrite: bool = False,
+    steps: Iterable[Scalar] = range(_STEPS),
+) -> None:
+    """Issues these `steps` of a stage's depth, an accumulator per A descriptor, as one group."""
+    depth = _TYPES[a.dtype][1]
+    transposes = f", {int(not a.depth_major)}, {int(not b.depth_major)}" if a.dtype in HALF else ""
+    a_step, b_step = ((LINE_BYTES // _STEPS if x.depth_major else depth * LINE_BYTES) >> 4 for x in (a, b))
+    ptx("wgmma.fence.sync.aligned;")
+    for number, step in enumerate(steps):
+        for accumulator, a_start in zip(accumulators, a_starts, strict=True):
+            starts = [a_start + step * a_step], b_start + step * b_step
+            _issue(accumulator, a.dtype, *starts, adds=number > 0 or not overwrite, transposes=transposes)
+    ptx("wgmma.commit_group.sync.aligned;")
+
+
+def multiply_registers(
+    accumulators: Sequence[Sequence[Var]], b: Source, a: Sequence[Sequence[list[Scalar]]], b_starts: Sequence[Scalar]
+) -> None:
+    """The same with A in registers: four for each B descriptor and accumulator."""
+    a = [[ptx("", update=words) for words in strips] for strips in a]  # So that all are ready before the fence.
+    ptx("wgmma.fence.sync.aligned;")
+    for strips, b_start in zip(a, b_starts, strict=True):
+        for accumulator, words in zip(accumulators, strips, strict=True):
+            _issue(accumulator, b.dtype, words, b_start, adds=True, transposes=", 0")
+    ptx("wgmma.commit_group.sync.aligned;")
+
+
+def _issue(accumulator: Sequence[Var], dtype: str, a: list[Scalar], b: Scalar, adds: bool, transposes: str) -> None:
+    """`a` is one descriptor, or four registers."""
+    (name, depth), count = _TYPES[dtype], len(accumulator)
+    text = (
+        f"{{ .reg .b64 a, b; .reg .pred p; setp.ne.s32 p, ${count}, 0;"
+        f" mov.b64 b, {{${count + 2}, ${count + 1}}}; mov.b64 a, {{${count + 3}, ${count + 1}}};"
+        f" wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}.f32.{name}.{name} {registers(0, count)},"
+        f" {'a' if len(a) == 1 else registers(count + 3, 4)}, b, p, 1, 1{transposes}; }}"
+    )
+    values = [cell.get() for cell in accumulator]
+    _assign([accumulator], [ptx(text, adds, Int32(_DESCRIPTOR_HIGH), b, *a, update=values)])
+
+
+def wait(pending: int, results: Sequence[Sequence[Var]] = ()) -> None:
+    """Waits until at most `pending` groups are left. Naming `results` keeps their uses below the wait."""
+    ptx(f"wgmma.wait_group.sync.aligned {pending};")
+    _assign(results, [ptx("", update=[cell.get() for cell in accumulator]) for accumulator in results])
+
+
+def _assign(accumulators: Sequence[Sequence[Var]], values: Sequence[Sequence[Scalar]]) -> None:
+    for accumulator, row in zip(accumulators, values, strict=True):
+        for cell, value in zip(accumulator, row, strict=True):
+            cell.set(value)

@@ -1,0 +1,1 @@
+"""What to compute: a call's arguments, checked, become steps that any back end can run."""

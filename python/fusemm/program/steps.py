@@ -1,0 +1,203 @@
+"""A program: the steps of one call over named buffers. It holds sizes and strides, but no data."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from ..formats.dtypes import BITS
+from ..formats.layouts import COLUMNS, STRIDED, Layout, Periodic
+from ..formula.record import Formula, Pairing
+
+Kind = Literal["dense", "ragged_rows", "ragged_depth"]
+Triple = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class View:
+    """A buffer seen as (rows, columns, groups). A stride of 0 repeats it along that axis."""
+
+    buffer: str
+    dtype: str
+    shape: Triple
+    strides: Triple
+    layout: Layout = STRIDED
+    indirect: bool = False  # The buffer holds one address per group.
+    aligned: bool = True  # The first element lies on a 16-byte boundary.
+
+    def transposed(self) -> "View":
+        (rows, columns, groups), (down, across, between) = self.shape, self.strides
+        layout = self.layout.transposed()
+        return replace(self, shape=(columns, rows, groups), strides=(across, down, between), layout=layout)
+
+    def vectorizes(self, axis: int) -> bool:
+        """Whether every line along `axis` is contiguous and starts on a 16-byte boundary."""
+        others = [stride for other, stride in enumerate(self.strides) if other != axis]
+        return (
+            (self.layout == STRIDED or (isinstance(self.layout, Periodic) and axis == COLUMNS))
+            and self.aligned
+            and self.strides[axis] == 1
+            and all(stride >= 0 and stride * BITS[self.dtype] % 128 == 0 for stride in others)
+        )
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a product, as (rows or columns, depth, groups).
+
+    An element is `(value - zero point) * scale * tensor scale`. Each part is a view of the operand's own shape, whose
+    layout says how many elements share one stored number.
+    """
+
+    values: View
+    scales: View | None = None
+    gather: str | None = None  # Buffer of int32: where each position on the ragged axis is found in `values`.
+    zero_points: View | None = None
+    zero_point: int = 0  # Of every element, if there are no `zero_points`.
+    tensor_scale: View | None = None
+    # Up's weights, where gate's and up's are two arrays of one shape. Only for `b`, with the pairing "halves".
+    second_half: "Operand | None" = None
+
+    @property
+    def parts(self) -> dict[str, View]:
+        """The views that it has, by field name. Those of `second_half` are not among them."""
+        views = {name: getattr(self, name) for name in ("values", "scales", "zero_points", "tensor_scale")}
+        return {name: view for name, view in views.items() if view}
+
+    def transposed(self) -> "Operand":
+        assert self.second_half is None, "halves cannot lie along the depth"
+        turned: dict[str, Any] = {name: view.transposed() for name, view in self.parts.items()}
+        return replace(self, **turned)
+
+
+class Problem(NamedTuple):
+    """The space that a formula runs over. `ends` names the running totals that split the ragged axis."""
+
+    kind: Kind
+    rows: int
+    columns: int
+    groups: int = 1
+    depth: int = 0
+    ends: str | None = None
+    has_start: bool = False  # `ends` has one more entry in front: where the first group starts.
+
+
+class Hints(NamedTuple):
+    """`mma_tiler_mn` and `cluster_shape_mn`, which only Blackwell's mainloop follows."""
+
+    tile: tuple[int, int] = (128, 256)
+    cluster: tuple[int, int] = (1, 1)
+
+
+@dataclass(frozen=True)
+class FusedStep:
+    """Evaluates a formula at every element, after the product `a @ b.T` if there is one."""
+
+    problem: Problem
+    formula: Formula
+    views: Mapping[str, View]
+    scalars: Mapping[str, float | None] = field(default_factory=dict)  # None: the argument's value at each call.
+    a: Operand | None = None
+    b: Operand | None = None
+    pairing: Pairing = "single"  # How the rows of `b` pair up.
+    tf32: bool = False  # A GPU may keep only 10 bits of float32 operands, rather than 16.
+    hints: Hints = field(default_factory=Hints)
+
+    @property
+    def reach(self) -> int:
+        """The columns to visit: scale tensors have padding to clear past the problem's last one."""
+        stores = [(self.views[sink.tensor], sink.part) for sink in self.formula.sinks if sink.kind == "store"]
+        widths = [view.shape[1] // (1 if part.pairing == "single" else 2) for view, part in stores]
+        return max([self.problem.columns, *widths])
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Sets `count` units of a compact buffer to a repeated 32-bit word.
+
+    With `ends`, the units before the last end may be skipped, so a fill must precede the step that writes them.
+    """
+
+    buffer: str
+    count: int
+    unit_bytes: int
+    word: int = 0
+    ends: str | None = None
+    groups: int = 0
+
+
+@dataclass(frozen=True)
+class BlockMax:
+    """`target[i, j, g]` becomes the largest magnitude in block (i, j) of group g of `source`, or NaN if it holds one.
+
+    `target` is float32 and has one element a block. The last blocks may be cut short; an empty one gives zero.
+    """
+
+    source: View  # Of plain strides, in bf16, fp16 or float32.
+    block: tuple[int, int]
+    target: View
+
+
+@dataclass(frozen=True)
+class Route:
+    """Sorts `tokens * top_k` choices by expert, stably. Those of no expert here go last, past the last end."""
+
+    ids: View
+    weights: View
+    experts: int
+    ends: str
+    sources: str  # The token of each sorted row.
+    sorted_weights: str
+    places: str  # The sorted row of each choice, or -1.
+
+
+@dataclass(frozen=True)
+class Combine:
+    """Row i of `target` becomes the sum, in order, of the rows `places[i, :count]` of `source`; -1 adds nothing."""
+
+    source: View
+    places: str
+    count: int
+    target: View
+
+
+@dataclass(frozen=True)
+class Custom:
+    """A user's kernel. `host`, if there is one, takes `arrays`, `scalars` and `others` in the kernel's order."""
+
+    kernel: Any
+    arrays: Mapping[str, Any]  # Each one's `ArrayInfo`.
+    outputs: tuple[str, ...]
+    sizes: dict[str, int]
+    scalars: Mapping[str, float | None]
+    others: Mapping[str, Any]
+    host: Callable[..., None] | None
+
+
+Step = FusedStep | Fill | BlockMax | Route | Combine | Custom
+
+
+class Buffer(NamedTuple):
+    """An array that a call allocates. `order` lists its axes from outermost to innermost in memory."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        strides, step = [0] * len(self.shape), 1
+        for axis in reversed(self.order):
+            strides[axis] = step
+            step *= max(self.shape[axis], 1)
+        return tuple(strides)
+
+
+@dataclass
+class Program:
+    steps: list[Step] = field(default_factory=list)
+    given: list[str] = field(default_factory=list)  # The caller's arrays that it uses, outputs included.
+    allocations: dict[str, Buffer] = field(default_factory=dict)
+    outputs: list[str] = field(default_factory=list)  # Allocated or given.
+    idle_sms: int = 0
+    positive_scalars: list[str] = field(default_factory=list)
+    traits: dict[str, Any] = field(default_factory=dict)  # What a class's samples pin down, per array.
