@@ -19,6 +19,7 @@ _DIGEST_BYTES = 32
 
 
 def directory() -> Path:
+    """The folder that holds kernels, tunings and the results of `verify`."""
     if chosen := os.environ.get("FUSEMM_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "fusemm"
@@ -38,11 +39,13 @@ def toolchain() -> bytes:
 
 
 def _read(path: Path) -> bytes | None:
+    """An entry's payload, or None if the entry is missing or damaged."""
     try:
         stored = path.read_bytes()
     except OSError:
         return None
-    digest, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    digest = stored[:_DIGEST_BYTES]
+    payload = stored[_DIGEST_BYTES:]
     return payload if hashlib.sha256(payload).digest() == digest else None
 
 
@@ -62,7 +65,7 @@ def _exclusive(path: Path) -> Iterator[None]:
 
 
 def write_whole(path: Path, payload: bytes) -> None:
-    """A reader finds all of it or none."""
+    """Writes a file so that a reader finds all of it or none."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(f".{os.getpid()}.{threading.get_native_id()}.part")
     unfinished.write_bytes(payload)

@@ -14,7 +14,7 @@ SETTING = "FUSEMM_MAINLOOP"
 
 
 def _folder() -> Path:
-    return cache.directory() / "verdicts"
+    return cache.directory() / "verification"
 
 
 def _path(gpu: Facts, mainloop: str) -> Path:
@@ -23,12 +23,13 @@ def _path(gpu: Facts, mainloop: str) -> Path:
 
 
 def record(gpu: Facts, mainloop: str, passed: bool) -> None:
+    """Stores the outcome of `verify` for this model of GPU and these sources."""
     entry = {"gpu": gpu.name, "fusemm": __version__, "mainloop": mainloop, "passed": passed}
     cache.write_whole(_path(gpu, mainloop), json.dumps(entry).encode())
 
 
-def verdict(gpu: Facts, mainloop: str) -> bool | None:
-    """None if this version has not been verified on this model of GPU."""
+def outcome(gpu: Facts, mainloop: str) -> bool | None:
+    """Whether `verify` passed, or None if this version has not been verified on this model of GPU."""
     try:
         return json.loads(_path(gpu, mainloop).read_text())["passed"] is True
     except (OSError, ValueError, KeyError, TypeError):
@@ -43,8 +44,9 @@ def mainloop(gpu: Facts) -> str:
             raise ValueError(f"{SETTING} must be {' or '.join(possible)} on {gpu.name}, got {forced!r}")
         return forced
     for name in possible:
-        found = verdict(gpu, name)
-        if found or (found is None and name not in UNVERIFIED):
+        passed = outcome(gpu, name)
+        trusted_untried = passed is None and name not in UNVERIFIED
+        if passed or trusted_untried:
             return name
     raise RuntimeError(
         f"Every mainloop failed `python -m fusemm verify` on {gpu.name}. Run it again, or set {SETTING}."
