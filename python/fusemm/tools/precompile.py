@@ -7,18 +7,20 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from functools import partial
 from typing import Any
 
 from ..backends.cute import compiler
 from ..backends.cute.lowering import Launch, Lowering, always
 from ..backends.cute.plan import Config
 from ..backends.cute.sm80 import kernel as portable
-from ..backends.cute.sm90 import cost_model as config
+from ..backends.cute.sm90 import cost_model
 from ..backends.cute.sm90.cost_model import Choice
 from ..engine import operation
-from ..runtime.targets import ARCHITECTURES, PORTABLE, Target
+from ..runtime.targets import ARCHITECTURES, BLACKWELL, HOPPER, PORTABLE, Target
 from .examples import EXAMPLES, on_host, select
+
+_USUAL_SM_COUNT = 132  # It chooses among configs, all of which are compiled.
+CONFIGS = {PORTABLE: portable.CONFIGS, HOPPER: cost_model.CONFIGS, BLACKWELL: ()}
 
 
 def launches_of(action: Callable[[], Any], target: Target, configs: Iterable[Config] = ()) -> list[Launch]:
@@ -52,15 +54,29 @@ def in_another_process(launches: list[Launch], arch: str) -> None:
         subprocess.run([sys.executable, "-c", script], input=work, check=False)  # What it misses compiles on use.
 
 
-def precompile(arch: str, only: list[str] | None, mainloops: list[str] | None, jobs: int) -> None:
-    """Every config is compiled, since sizes choose among them."""
-    possible, launches = ARCHITECTURES[arch].mainloops, dict[Any, tuple[str, Launch]]()
+def precompiled(arch: str, only: list[str] | None, mainloops: list[str] | None = None) -> dict[str, Launch]:
+    """Each distinct kernel, named by the first example and config that use it. Sizes choose among all configs."""
+    possible = ARCHITECTURES[arch].mainloops
     if set(mainloops or ()) - set(possible):
         raise ValueError(f"--mainloop must be {' or '.join(possible)} on {arch}")
-    for mainloop in mainloops or possible[: 1 if arch == "sm_90a" else None]:
-        for label in select(only):
-            configs = portable.CONFIGS if mainloop == PORTABLE else config.CONFIGS
-            found = launches_of(partial(EXAMPLES[label], on_host), Target(arch, 132, mainloop), configs)
-            launches |= {launch.signature: (label, launch) for launch in found}
-    for number, done in enumerate(in_parallel((launch for _, launch in launches.values()), arch, jobs), 1):
-        print(f"[{number}/{len(launches)}] {launches[done.signature][0]}", flush=True)
+    usual = possible[:1] if arch == "sm_90a" else possible
+    named: dict[Any, tuple[str, Launch]] = {}
+    for label in select(only):
+        with operation.recording() as programs:
+            EXAMPLES[label](on_host)
+        steps = [step for program in programs for step in program.steps]
+        for mainloop in mainloops or usual:
+            for config in (None, *CONFIGS[mainloop]):
+                choice = Choice(config) if config else None
+                lowering = Lowering(steps, Target(arch, _USUAL_SM_COUNT, mainloop), prefer=always(choice))
+                for position, launch in enumerate(lowering.launches):
+                    name = f"{label} {mainloop} {config.name if config else 'default'} #{position}"
+                    named.setdefault(launch.signature, (name, launch))
+    return dict(named.values())
+
+
+def precompile(arch: str, only: list[str] | None, mainloops: list[str] | None, jobs: int) -> None:
+    launches = precompiled(arch, only, mainloops)
+    names = {launch.signature: name for name, launch in launches.items()}
+    for number, done in enumerate(in_parallel(launches.values(), arch, jobs), 1):
+        print(f"[{number}/{len(launches)}] {names[done.signature]}", flush=True)
