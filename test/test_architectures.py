@@ -46,7 +46,7 @@ FAMILIES = {
     "dense": cases.dense("gemm_swiglu", "fp16", majors="mn"),
     "fp8": cases.dense("gemm_swiglu", "e4m3"),
     "tf32": cases.dense("gemm_swiglu", "fp32"),
-    "discrete": cases.grouped("grouped_gemm_glu", "bf16", discrete=True, act_func="geglu", bias=BF16),
+    "discrete": cases.grouped("grouped_gemm_glu", "bf16", k=256, discrete=True, act_func="geglu", bias=BF16),
     "mx-backward": cases.grouped(
         "grouped_gemm_dglu",
         "mxfp8",

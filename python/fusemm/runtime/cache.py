@@ -38,6 +38,14 @@ def toolchain() -> bytes:
     return digest.digest()
 
 
+@cache
+def processor() -> str:
+    """Names the CPU's instruction set, for entries whose host code may use all of it."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    features = sorted({line for line in lines if line.startswith(("flags", "Features"))})
+    return f"processor {hashlib.sha256(repr(features).encode()).hexdigest()[:16]}"
+
+
 def _read(path: Path) -> bytes | None:
     """An entry's payload, or None if the entry is missing or damaged."""
     try:

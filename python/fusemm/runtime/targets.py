@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 PORTABLE, HOPPER, BLACKWELL = "portable", "hopper", "blackwell"
 UNVERIFIED = (BLACKWELL,)  # Compiled, but never run by us. Off until `python -m fusemm verify` passes on the GPU.
+CLUSTER_SIZES = {PORTABLE: (), HOPPER: (2,), BLACKWELL: (2, 4, 8, 16)}  # Those above one that each may use.
 
 
 class Architecture(NamedTuple):
@@ -32,6 +33,13 @@ class Target(NamedTuple):
     arch: str
     sm_count: int
     mainloop: str = HOPPER
+    reserves_sms: bool = False  # `sm_count` leaves some of the GPU's SMs to other work.
+    # How many clusters of each size fit at once, by the driver. A cluster cannot span two of the GPU's SM groups.
+    cluster_capacity: tuple[tuple[int, int], ...] = ()
+
+    def clusters_at_once(self, size: int) -> int:
+        by_count = max(self.sm_count // size, 1)
+        return min(by_count, dict(self.cluster_capacity).get(size, by_count))
 
     @property
     def shared_bytes(self) -> int:

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeGuard
 
-from ..backends.cute import tuned
+from ..backends.cute import compiler, tuned
 from ..backends.cute.lowering import Lowering, always
 from ..backends.cute.mainloops import Product
 from ..backends.cute.sm90.cost_model import Choice, Order
 from ..engine import operation
 from ..program.steps import FusedStep
-from ..runtime import device, verification
+from ..runtime import device
 from ..runtime.targets import HOPPER, Target
 from . import precompile
 from .synthetic import SyntheticGemm, by_events, views_of
@@ -74,7 +74,7 @@ def tuning() -> Iterator[None]:
     """
     index = device.index()
     gpu = device.facts(index)
-    target = Target(gpu.arch, gpu.sm_count, verification.mainloop(gpu))
+    target = compiler.target_of(index)
     with operation.recording() as programs:
         yield
     if target.mainloop != HOPPER:

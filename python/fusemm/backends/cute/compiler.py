@@ -12,10 +12,11 @@ import cutlass
 from cutlass import cute
 
 from ...program.steps import Program
-from ...runtime import cache, device, verification
-from ...runtime.targets import Target
+from ...runtime import cache, device, occupancy, verification
+from ...runtime.targets import CLUSTER_SIZES, Target
 from . import tuned
 from .core import kernel as kernels
+from .isa import compat
 from .lowering import Launch, Lowering
 
 TRACING = threading.RLock()  # The DSL keeps its tracing state in globals.
@@ -26,10 +27,18 @@ _loaded: dict[Any, Callable[..., None]] = {}
 _loading = threading.Lock()
 
 
-def lower_for_device(program: Program, index: int, idle_clusters: int) -> Lowering:
+def target_of(index: int, idle_sms: int = 0) -> Target:
+    """GPU `index`, less the SMs that are to stay free."""
     facts = device.facts(index)
-    target = Target(facts.arch, max(facts.sm_count - program.idle_sms, 2), verification.mainloop(facts))
-    return Lowering(program.steps, target, idle_clusters, partial(tuned.lookup, facts))
+    mainloop = verification.mainloop(facts)
+    target = Target(facts.arch, max(facts.sm_count - idle_sms, 2), mainloop, reserves_sms=idle_sms > 0)
+    capacity = occupancy.cluster_capacity(index, CLUSTER_SIZES[mainloop], target.shared_bytes)
+    return target._replace(cluster_capacity=capacity)
+
+
+def lower_for_device(program: Program, index: int, idle_clusters: int) -> Lowering:
+    preference = partial(tuned.lookup, device.facts(index))
+    return Lowering(program.steps, target_of(index, program.idle_sms), idle_clusters, preference)
 
 
 def build_object(launch: Launch, arch: str, options: str = "") -> bytes:
@@ -46,12 +55,14 @@ def build_object(launch: Launch, arch: str, options: str = "") -> bytes:
         stream = cute.runtime.make_fake_stream()
         compiled = cute.compile(entry, stream, *samples, options=f"--enable-tvm-ffi --gpu-arch {arch} {options}")
         path = Path(folder, "kernel.o")
-        compiled.export_to_c(str(path), function_name=_SYMBOL)
+        compiled.export_to_c(str(path), function_name=_SYMBOL, **compat.export_for_any_processor())
         return path.read_bytes()
 
 
 def cached_object(launch: Launch, arch: str) -> bytes:
     description = f"{launch.signature!r} for {arch}, TVM-FFI {version('apache-tvm-ffi')}"
+    if not compat.export_for_any_processor():
+        description += f" on {cache.processor()}"
     return cache.fetch(description, lambda: build_object(launch, arch))
 
 

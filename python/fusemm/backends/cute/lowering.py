@@ -9,6 +9,7 @@ from ...formula.record import Sink
 from ...program.steps import Combine, Custom, Fill, FusedStep, Operand, Problem, Route, Step, View
 from ...runtime.targets import PORTABLE, Target
 from .core.kernel import Baseline, Kernel, SelfLaunching
+from .isa.instructions import WARP
 from .mainloops import Gemm, Product
 from .operands.copies import Supply
 from .plan import STRIP, EpiloguePlan, Scales
@@ -16,7 +17,7 @@ from .sm80.kernel import PortableGemm
 from .sm90 import cost_model as config
 from .sm90.cost_model import Choice
 from .small.elementwise import THREADS, Elementwise, ExpandRows, FillWords, SumColumns, SumRows
-from .small.routing import CombineRows, SortChoices
+from .small.routing import CombineRows, SortChoices, SortManyChoices
 
 Preference = Callable[[FusedStep], Choice | None]
 
@@ -103,7 +104,11 @@ class Lowering:
         for name, view in (("ids", step.ids), ("weights", step.weights)):
             sizes |= {f"{name}.down": view.strides[0], f"{name}.across": view.strides[1]}
         compact = tokens == 1 or step.ids.strides[0] == top_k
-        kernel = SortChoices(step.ids.dtype, step.weights.dtype, compact and (top_k == 1 or step.ids.strides[1] == 1))
+        compact = compact and (top_k == 1 or step.ids.strides[1] == 1)
+        kernel = SortChoices(step.ids.dtype, step.weights.dtype, compact)
+        if step.experts >= SortChoices.PER_SM * self.target.sm_count:
+            kernel = SortManyChoices(step.ids.dtype, step.weights.dtype, compact)
+            sizes["span"] = min(ceil_div(step.experts + 1, self.target.sm_count), WARP)
         buffers = {"ids": step.ids.buffer, "weights": step.weights.buffer}
         self.launches.append(Launch(kernel, buffers | results, set(results.values()), sizes))
 
@@ -120,22 +125,25 @@ class Lowering:
         if not (problem.rows and problem.columns and problem.groups):
             return
         buffers: dict[str, str] = {}
+        if step.a and step.b:
+            step = self._with_depth(step)
+            problem = step.problem
         sizes = {"rows": problem.rows, "columns": problem.columns, "reach": step.reach, "groups": problem.groups}
+        sizes |= {"depth": problem.depth, "has_start": int(problem.has_start)}
+        if problem.ends:
+            buffers["ends"] = problem.ends
         sums, views = step.formula.sums(), {name: step.views[name] for name in step.formula.tensors()}
         kernel: Gemm | Elementwise
         if step.a and step.b:
-            step = self._with_depth(step)
-            kernel, problem = self._gemm(step, buffers, sizes), step.problem
+            kernel = self._gemm(step, buffers, sizes)
             tile = kernel.footprint
-            available = max(self.target.sm_count // tile.blocks - self._idle_clusters, 1)
+            available = max(self.target.clusters_at_once(tile.blocks) - self._idle_clusters, 1)
         else:
-            kernel, tile = Elementwise(problem.kind, EpiloguePlan.of(step)), Elementwise.footprint
+            kernel = Elementwise.within(problem.kind, EpiloguePlan.of(step), self.target.shared_bytes)
+            tile = kernel.footprint
             available, sizes["band"] = 16 * self.target.sm_count, 64
-        sizes |= {"depth": problem.depth, "has_start": int(problem.has_start)}
         work = config.tile_bound(problem, step.reach, tile.rows, tile.columns, tile.tiles)
         sizes["blocks"] = tile.blocks * min(available, work)
-        if problem.ends:
-            buffers["ends"] = problem.ends
         for name, sink in sums.items():
             slots = round_up(step.reach, tile.columns) // tile.epilogue_columns
             views[name] = self._partials(sink, problem, views[name], slots)
@@ -180,6 +188,9 @@ class Lowering:
         given = wanted.order if wanted and wanted.config == plan.config else None
         order = given or product.order(plan)
         sizes["band"] = order.band
+        if not isinstance(kernel, PortableGemm):
+            # The next kernel's blocks would wait on the SMs that are to stay free.
+            sizes["admits_next"] = int(not (self.target.reserves_sms or self._idle_clusters))
         if product.can_claim_tiles:
             # The order is chosen at run time, so a fixed one still passes some address, which is never used.
             sizes["dynamic"], buffers["counter"] = int(order.dynamic), buffers["a.address"]

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...formats.dtypes import BF16, F32, FP8, HALF
+from ...formats.dtypes import BF16, F32, FP8, HALF, byte_size
 from ...formats.layouts import COLUMNS, ceil_div
-from ...program.steps import FusedStep, Hints, Operand
+from ...program.steps import FusedStep, Hints, Operand, Problem
 from ...runtime.targets import BLACKWELL, HOPPER, PORTABLE, Target
 from .operands.copies import Supply, scaled_along_depth
 from .plan import Config, EpiloguePlan, GemmPlan
@@ -45,6 +45,12 @@ def _mma_dtype(step: FusedStep, a: Operand, mainloop: str) -> tuple[str, bool]:
     return (dtype if dtype in HALF or (dtype in FP8 and not a.scales and mainloop != PORTABLE) else BF16), False
 
 
+def _overstates_small_array(supply: Supply, problem: Problem) -> bool:
+    values = supply.operand.values
+    overstates = problem.kind == "ragged_depth" or supply.source.indirect
+    return overstates and byte_size(supply.dtype, values.shape[0] * values.shape[1]) < 128 * 1024
+
+
 class Product:
     def __init__(self, step: FusedStep, target: Target) -> None:
         assert step.a and step.b
@@ -52,6 +58,23 @@ class Product:
         self._step, self._epilogue, self._target = step, EpiloguePlan.of(step), target
         # Blackwell's mainloop loads by TMA alone, so it leaves gathers to the portable one.
         self._mainloop = PORTABLE if target.mainloop == BLACKWELL and (a.gather or b.gather) else target.mainloop
+        self._plan_operands(a, b)
+        if self._mainloop == BLACKWELL and any(_overstates_small_array(x, problem) for x in self._supplies):
+            self._mainloop = PORTABLE
+            self._plan_operands(a, b)
+        for self._epilogue in self._epilogue.ever_smaller():  # noqa: B020
+            if self._fits():
+                break
+
+    def _fits(self) -> bool:
+        if self._mainloop == BLACKWELL:
+            return self.plan(Config(tcgen05.ROWS, 128, pingpong=False, cluster=1)).stages >= 2
+        if self._mainloop == PORTABLE:
+            return any(PortableGemm.within(self.plan(x), self._target.shared_bytes) for x in portable.CONFIGS)
+        return bool(self.hopper_plans())
+
+    def _plan_operands(self, a: Operand, b: Operand) -> None:
+        step, problem = self._step, self._step.problem
         dtype, self._split = _mma_dtype(step, a, self._mainloop)
         # TMA boxes start on 16-byte boundaries, so an axis that is cut anywhere cannot be the contiguous one.
         cuts = problem.kind == "ragged_rows", step.pairing == "halves" and problem.columns % 8 != 0
@@ -74,6 +97,8 @@ class Product:
         return self._swapped_supplies if option.swapped else self._supplies
 
     def plan(self, option: Config) -> GemmPlan:
+        if not self._target.clusters_at_once(option.cluster):
+            option = replace(option, cluster=1)
         step, (a, b) = self._step, (supply.source for supply in self.supplies(option))
         kind = SwappedPlan if option.swapped else GemmPlan
         return kind(step.problem.kind, a, b, step.pairing, self._epilogue, option, self._split)
@@ -93,7 +118,7 @@ class Product:
     def kernel(self, wanted: Config | None) -> Gemm:
         """With the wanted config if this mainloop can run it, else with the best."""
         if self._mainloop == BLACKWELL:
-            return _blackwell(self.plan, self._step.hints)
+            return _blackwell(self.plan, self._step.hints, self._target)
         if self._mainloop == PORTABLE:
             return self._portable(wanted)
         plan = self.plan(wanted) if wanted else None
@@ -116,7 +141,7 @@ class Product:
         return min(filter(None, fitting), key=cost)
 
 
-def _blackwell(plan_with: PlanWith, hints: Hints) -> BlackwellGemm:
+def _blackwell(plan_with: PlanWith, hints: Hints, target: Target) -> BlackwellGemm:
     """An MMA tile of 256 rows is two blocks of one cluster. Widths are rounded up as the layouts need."""
     widths = [hints.tile[1], ceil_div(hints.tile[1], 64) * 64, ceil_div(hints.tile[1], 128) * 128]
     plans = (plan_with(Config(tcgen05.ROWS, width, pingpong=False, cluster=1)) for width in widths)
@@ -124,4 +149,7 @@ def _blackwell(plan_with: PlanWith, hints: Hints) -> BlackwellGemm:
     down, across = max(hints.cluster[0], hints.tile[0] // tcgen05.ROWS), hints.cluster[1]
     if plan.stages < 2:
         plan = replace(plan, config=replace(plan.config, tile_n=128))
-    return BlackwellGemm(plan, (down, min(across, 16 // down)))
+    across = min(across, 16 // down)
+    while not target.clusters_at_once(down * across):
+        down, across = (down // 2, across) if down > across else (down, across // 2)
+    return BlackwellGemm(plan, (down, across))

@@ -1,6 +1,7 @@
 """What a kernel is compiled from: dtypes, majors, the formula and a config. No sizes and no values."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -58,6 +59,14 @@ class EpiloguePlan:
     @classmethod
     def of(cls, step: FusedStep) -> "EpiloguePlan":
         return cls(step.formula, tuple((name, Access.of(step, name)) for name in step.formula.tensors()))
+
+    def ever_smaller(self) -> Iterator["EpiloguePlan"]:
+        """This plan, then slower ones that need less shared memory: each reads one more input element by element."""
+        access = dict(self.tensors)
+        yield self
+        for name, _ in reversed(self.staged_loads):
+            access[name] = replace(access[name], staged=False)
+            yield replace(self, tensors=tuple(access.items()))
 
     @cached_property
     def access(self) -> dict[str, Access]:
@@ -174,6 +183,10 @@ class Config:
     swapped: bool = False  # The weights are the MMA's rows; `tile_m` still counts tokens.
     stages: int = MAX_STAGES  # At most.
     lends: bool = False  # A stage to each epilogue, for a tile whose stages leave no room to store through.
+
+    @property
+    def name(self) -> str:
+        return f"{self.tile_m}x{self.tile_n}{'p' * self.pingpong}{'s' * self.swapped}"
 
     @property
     def atoms(self) -> int:

@@ -6,24 +6,35 @@ import math
 from dataclasses import astuple, replace
 from pathlib import Path
 
-from ...program.steps import FusedStep
+from ...formats.layouts import COLUMNS, ROWS
+from ...program.steps import FusedStep, Operand
 from ...runtime import cache
 from ...runtime.device import Facts
 from ...runtime.targets import ARCHITECTURES, HOPPER
-from .plan import MAX_STAGES, Config
+from .plan import MAX_STAGES, Config, EpiloguePlan
 from .sm90.cost_model import CONFIGS, Choice, Order
 
 forced: list[Choice] = []  # By `tools.forcing`; the last one counts.
 
 
+def _operand_facts(operand: Operand | None) -> object:
+    """All but its sizes."""
+    if operand is None:
+        return None
+    parts = [
+        (name, view.dtype, view.layout, view.indirect, view.vectorizes(ROWS), view.vectorizes(COLUMNS))
+        for name, view in operand.parts.items()
+    ]
+    return parts, operand.gather is None, _operand_facts(operand.second_half)
+
+
 def key(gpu: Facts, step: FusedStep) -> str:
     """Token counts change from call to call. They are the rows, or a weight gradient's depth, so both are rounded."""
-    kind, rows, columns, groups, depth, *_ = step.problem
-    problem = (kind, columns, groups, [round(2 * math.log2(max(size, 1))) for size in (rows, depth)])
-    operands = [(x.values, x.scales, x.gather is None) for x in (step.a, step.b) if x]
-    kinds = [(x.dtype, x.strides[1] == 1, scales and scales.dtype, direct) for x, scales, direct in operands]
-    facts = (gpu, problem, kinds, step.pairing, step.formula, [view.dtype for view in step.views.values()])
-    return hashlib.sha256(cache.toolchain() + repr(facts).encode()).hexdigest()
+    problem = step.problem
+    rungs = [round(2 * math.log2(max(size, 1))) for size in (problem.rows, problem.depth)]
+    sizes = (problem.kind, problem.columns, problem.groups, rungs)
+    code = (_operand_facts(step.a), _operand_facts(step.b), step.pairing, step.tf32, EpiloguePlan.of(step))
+    return hashlib.sha256(cache.toolchain() + repr((gpu, sizes, code)).encode()).hexdigest()
 
 
 def _path(gpu: Facts, step: FusedStep) -> Path:

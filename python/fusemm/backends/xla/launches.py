@@ -81,7 +81,9 @@ def _custom_call(*key: Any) -> tuple[str, dict[str, bytes | int]]:
     with _lock:
         if key not in _custom_calls:
             register_ffi()
-            target, settings = json.loads(cache.fetch(f"{key!r} in JAX {jax.__version__}", lambda: _build(*key)))
+            # `cutlass_call` builds its host code for the processor that it runs on.
+            description = f"{key!r} in JAX {jax.__version__} on {cache.processor()}"
+            target, settings = json.loads(cache.fetch(description, lambda: _build(*key)))
             _custom_calls[key] = (
                 target,
                 {name: x if isinstance(x, int) else bytes.fromhex(x) for name, x in settings.items()},

@@ -1,6 +1,7 @@
 """Every difference between the CuTeDSL releases that we support, each detected once from the API itself."""
 
 import inspect
+import platform
 from collections.abc import Callable
 from functools import cache, reduce
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import cutlass
 from cutlass import cute
 from cutlass._mlir.dialects import nvvm, scf
+from cutlass.cutlass_dsl.tvm_ffi_provider import TVMFFIJitCompiledFunctionBase
 
 SUPPORTED = "fusemm supports nvidia-cutlass-dsl 4.5 to 4.9"
 _NEEDED = ("make_rmem_tensor", "runtime.load_module", "runtime.make_fake_stream", "nvgpu.OperandMajorMode")
@@ -36,6 +38,14 @@ def _parameters(function: Callable[..., Any], name: str) -> tuple[str, ...]:
 def if_else(condition: Any) -> Any:
     keyword = "has_else" if "has_else" in _parameters(scf.IfOp.__init__, "scf.IfOp") else "hasElse"
     return scf.IfOp(condition, [], **{keyword: True})
+
+
+@cache
+def export_for_any_processor() -> dict[str, str]:
+    """Options of `export_to_c`. Before 4.9 there are none, and host code suits only the processor that compiled it."""
+    if "host_cpu" not in _parameters(TVMFFIJitCompiledFunctionBase.export_to_c, "export_to_c"):
+        return {}
+    return {"host_cpu": "x86-64" if platform.machine() == "x86_64" else "generic"}
 
 
 def cache_policy(bits: int) -> Any:

@@ -179,8 +179,15 @@ def swizzled(offset: Any, row_bytes: int) -> Any:
     return offset ^ ((offset >> 3) & (row_bytes - 16))
 
 
-def await_earlier_kernels() -> None:
-    """Our launches overlap the end of the previous kernel, so this precedes every access to global memory."""
-    if not BASELINE.get():
+def await_earlier_kernels(admits_next: Scalar = None) -> None:
+    """Our launches overlap the end of the previous kernel, so this precedes every access to global memory.
+
+    Unless `admits_next` is zero, the next kernel's blocks may then take any free SM, and wait there.
+    """
+    if BASELINE.get():
+        return
+    if admits_next is None:
         ptx("griddepcontrol.launch_dependents;")
-        ptx("griddepcontrol.wait;")
+    else:
+        ptx(guarded("griddepcontrol.launch_dependents;", 0), Int32(admits_next))
+    ptx("griddepcontrol.wait;")

@@ -1,15 +1,18 @@
 """How a mainloop comes by an operand: as it is, or through a copy that expands, splits or realigns it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 
-from ....formats.dtypes import BITS, E5M3, FP8, HALF
+from ....formats.dtypes import BF16, BITS, E5M3, FP8, HALF, byte_size
 from ....formats.layouts import COLUMNS, ROWS, Atoms, round_up
 from ....formula.record import Formula, Part
-from ....formula.values import leaf, round_to
+from ....formula.values import Value, clamp, leaf, round_to, where
 from ....program.steps import FusedStep, Operand, Problem, View
 from ..plan import Scales, Source
+
+_BF16_MAX = 2.0**128 - 2.0**120
+_FARTHEST_LINE = 2**31  # Bytes. Loaders hold the distance between lines in 32 bits; few lines can lie further apart.
 
 
 def scaled_along_depth(operand: Operand) -> bool:
@@ -24,6 +27,16 @@ def scaled_along_depth(operand: Operand) -> bool:
         and values.vectorizes(COLUMNS)
         and values.strides[0] > 0
     )
+
+
+def _two_planes(value: Value) -> dict[str, Value]:
+    """Two bf16 numbers whose sum is nearly the value.
+
+    The high plane stays finite, since it meets the other operand's low one, which may be zero or of the other sign.
+    """
+    limit = where(abs(value) < math.inf, _BF16_MAX, 1.0)
+    high = round_to(clamp(value, -limit, limit), BF16)
+    return {"high": high, "low": value - high}
 
 
 @dataclass(frozen=True)
@@ -45,7 +58,9 @@ class Supply:
         axes = [COLUMNS] if rows_are_cut or dtype not in HALF else [COLUMNS, ROWS]
         axes = [ROWS] if problem.kind == "ragged_depth" else axes
         axis = next((axis for axis in axes if view.strides[axis] == 1), axes[0])
-        fits = view.strides[1 - axis] > 0 and not (whole_pieces and view.shape[axis] * BITS[dtype] % 128)
+        fits = 0 < byte_size(dtype, view.strides[1 - axis]) < _FARTHEST_LINE and not (
+            whole_pieces and view.shape[axis] * BITS[dtype] % 128
+        )
         usable = dtype == view.dtype and not operand.scales and view.vectorizes(axis) and fits
         return cls(operand, dtype, axis, copied=not usable)
 
@@ -61,7 +76,7 @@ class Supply:
         """Whether `ExpandRows`, which counts pieces of eight in 32 bits, can make the copy."""
         values = self.operand.values
         usual = scaled_along_depth(self.operand) and self.axis == COLUMNS and self.dtype in HALF
-        return usual and not (split or values.indirect or values.shape[COLUMNS] % 8) and prod(values.shape) < 2**33
+        return usual and not (split or values.indirect or values.shape[COLUMNS] % 8) and math.prod(values.shape) < 2**33
 
     def beside(self, weights: "Supply") -> "Supply":
         """For tokens that meet packed weights. Those that are expanded anyway can be shuffled at no cost."""
@@ -87,7 +102,7 @@ class Supply:
         views = {name: self._along_rows(view) for name, view in sources.items()}
         rows, columns, groups = views["values"].shape
         value = leaf("load", ("values", Part())) * (leaf("load", ("scales", Part())) if operand.scales else 1)
-        results = {"high": value} | ({"low": value - round_to(value, self.dtype)} if len(planes) > 1 else {})
+        results = _two_planes(value) if len(planes) > 1 else {"high": value}
         for name, plane in zip(results, map(self._along_rows, planes), strict=True):
             views[name] = replace(plane, shape=(rows, plane.strides[ROWS], groups))  # Whole pieces store faster.
         space = Problem("dense", rows, columns, groups)

@@ -206,10 +206,16 @@ def read_strip(stage: Scalar, source: Source, row: Scalar, step: int, row_bit: i
 
 
 def make_passes(
-    plan: GemmPlan, kind: Callable[[Source], Any], sharers: Sequence[int] = (1, 1), threads: int = GATHER_THREADS
+    plan: GemmPlan,
+    kind: Callable[[Source], Any],
+    sharers: Sequence[int] = (1, 1),
+    threads: int = GATHER_THREADS,
+    clips_rows: bool = True,
 ) -> list[tuple[Loader, Loader]]:
     """The loaders of A and B for each pass over the depth. Small products come first, so that they are not lost."""
     config, ragged = plan.config, _RAGGED_AXES[plan.kind]
+    if plan.kind == "ragged_rows" and not clips_rows:
+        ragged = _RAGGED_AXES["dense"]
     return [
         (
             kind(plan.a)("a", plan.a, config.tile_m, False, ragged[0], a, sharers[0], threads),

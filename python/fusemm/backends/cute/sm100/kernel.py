@@ -65,7 +65,7 @@ class BlackwellGemm:
 
     @property
     def passes(self) -> Any:
-        return make_passes(self.plan, lambda source: TmaLoader, sharers=self.cluster[::-1])
+        return make_passes(self.plan, lambda source: TmaLoader, sharers=self.cluster[::-1], clips_rows=False)
 
     def check_budgets(self) -> None:
         plan, config = self.plan, self.plan.config
@@ -103,7 +103,7 @@ class BlackwellGemm:
             tcgen05.allocate(control + 320)
         self._synchronize()
         memory = isa.load_shared(control + 320)[0]
-        isa.await_earlier_kernels()
+        isa.await_earlier_kernels(args["admits_next"])
         for finishing in branches(warp < CONSUMER_WARPS):
             isa.set_registers(_EPILOGUE_REGISTERS if finishing else _OTHER_REGISTERS)
             if finishing:

@@ -95,7 +95,7 @@ class HopperGemm:
                 if isinstance(value, tuple):
                     tma.prefetch(value)
         isa.publish_barriers(self.config.cluster)
-        isa.await_earlier_kernels()
+        isa.await_earlier_kernels(args["admits_next"])
         producer_registers, consumer_registers = (56, 224) if plan.copies else (40, 232)
         for producing in branches(warp < 4):
             if producing:

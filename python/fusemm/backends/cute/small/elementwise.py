@@ -38,19 +38,29 @@ class Elementwise:
 
     kind: Kind
     epilogue: EpiloguePlan
+    staging: Staging
 
     footprint = Footprint(ATOM, 128, 128)
     WARPS = ATOM // STRIP
-    STAGING = Staging(loads=4, stores=1)
+
+    @classmethod
+    def within(cls, kind: Kind, epilogue: EpiloguePlan, shared_bytes: int) -> "Elementwise":
+        """The one that keeps most loads in flight, of those that fit."""
+        kernels = (cls(kind, plan, Staging(loads, stores=1)) for plan in epilogue.ever_smaller() for loads in (4, 2))
+        return next(kernel for kernel in kernels if kernel.shared_bytes <= shared_bytes)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.staging.total_bytes(self.epilogue, self.WARPS)
 
     def prepare(self, args: Mapping[str, Any]) -> tuple[Geometry, dict[str, Any]]:
-        return Geometry(args["blocks"], self.WARPS * isa.WARP, self.STAGING.total_bytes(self.epilogue, self.WARPS)), {}
+        return Geometry(args["blocks"], self.WARPS * isa.WARP, self.shared_bytes), {}
 
     def run(self, args: Mapping[str, Any]) -> None:
         isa.await_earlier_kernels()
         warp = isa.warp_index()
         driver = EpilogueDriver(
-            self.epilogue, self.STAGING, args, shared_base(), warp, self.WARPS, self.footprint.columns
+            self.epilogue, self.staging, args, shared_base(), warp, self.WARPS, self.footprint.columns
         )
         scheduler = Scheduler(self.kind, *self.footprint[:2], cluster=1, walk=COLUMNS, args=args)
         for tile in scheduler.tiles():

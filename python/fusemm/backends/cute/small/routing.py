@@ -1,5 +1,6 @@
 """The two ends of a mixture-of-experts layer: sorting the router's choices, and summing each token's results."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,8 @@ class SortChoices:
     id_dtype: str
     weight_dtype: str
     compact_ids: bool
+
+    PER_SM = 2  # Blocks that run at once.
 
     def prepare(self, args: Mapping[str, Any]) -> tuple[Geometry, dict[str, Any]]:
         return Geometry(args["experts"] + 1, WARP * WARP, shared_bytes=WARP * 8), {}
@@ -71,13 +74,79 @@ class SortChoices:
                 isa.store(args["places"] + Int64(choice) * 4, select(local, row, -1))
                 isa.store(args["sources"] + Int64(row) * 4, choice)
             next_row.set(next_row.get() + isa.count_bits(mine))
-        # The weights are fetched apart, all at once, since each would stall the scan.
+        self._fetch_weights(args, start, start + _warp_sum(each_own))
+
+    def _fetch_weights(self, args: Mapping[str, Any], start: Scalar, end: Scalar) -> None:
+        """Apart from the scan, which each would stall. Until now `sources` holds choices, and not yet tokens."""
         isa.sync_threads(0, WARP * WARP)
-        for row in loop(start + isa.thread_index(), start + _warp_sum(each_own), WARP * WARP):
+        for row in loop(start + isa.thread_index(), end, WARP * WARP):
             choice = isa.load(args["sources"] + Int64(row) * 4)
             code = isa.load(self._address(args, "weights", choice, self.weight_dtype), BITS[self.weight_dtype])
             isa.store(args["sorted_weights"] + Int64(row) * 4, as_bits(convert.decode(code, self.weight_dtype)))
             isa.store(args["sources"] + Int64(row) * 4, quotient(choice, args["top_k"]))
+
+
+@dataclass(frozen=True)
+class SortManyChoices(SortChoices):
+    """For more experts than blocks run at once. A block takes a `span` of up to 32, and each lane counts for one."""
+
+    def prepare(self, args: Mapping[str, Any]) -> tuple[Geometry, dict[str, Any]]:
+        blocks = args["experts"] // args["span"] + 1
+        return Geometry(blocks, WARP * WARP, shared_bytes=(WARP + 1) * WARP * 4), {}
+
+    def run(self, args: Mapping[str, Any]) -> None:
+        isa.await_earlier_kernels()
+        lane = isa.lane_index()
+        experts = Int32(args["experts"])
+        first = cute.arch.block_idx()[0] * Int32(args["span"])
+        last = least(first + Int32(args["span"]) - 1, experts)
+
+        earlier = Var(0)
+        own = Var(0)
+        for _, found in self._choices(args):
+            earlier.set(earlier.get() + Int32(found < first))
+            in_span = isa.ballot((found >= first) & (found <= last))
+            with when(in_span != 0):
+                own.set(own.get() + isa.count_bits(_lanes_that_chose(found - first, in_span)))
+
+        start, total, in_earlier_warps = self._add_up(earlier.get(), own.get())
+        expert_end = start + isa.scan(total, operator.add)
+        is_local = (first + lane <= last) & (first + lane < experts)
+        isa.store(args["ends"] + Int64(first + lane) * 4, expert_end, live=is_local & (isa.warp_index() == 0))
+
+        next_row = Var(expert_end - total + in_earlier_warps)
+        for choice, found in self._choices(args):
+            is_ours = (found >= first) & (found <= last)
+            in_span = isa.ballot(is_ours)
+            with when(in_span != 0):
+                choosers = _lanes_that_chose(found - first, in_span)
+                counting_lane = (found - first) & (WARP - 1)
+                lower_rivals = isa.shuffle(choosers, counting_lane) & ((Int32(1) << lane) - 1)
+                row = isa.shuffle(next_row.get(), counting_lane) + isa.count_bits(lower_rivals)
+                isa.store(args["places"] + Int64(choice) * 4, select(found < experts, row, -1), live=is_ours)
+                isa.store(args["sources"] + Int64(row) * 4, choice, live=is_ours)
+                next_row.set(next_row.get() + isa.count_bits(choosers))
+        self._fetch_weights(args, start, isa.shuffle(expert_end, WARP - 1))
+
+    def _add_up(self, earlier: Scalar, own: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+        """Over the block: the rows before its span, those of this lane's expert, and those of them in earlier warps."""
+        lane = isa.lane_index()
+        warp = isa.warp_index()
+        earlier_by_warp = shared_base() + WARP * WARP * 4
+        isa.store_shared(shared_base() + isa.thread_index() * 4, [own])
+        isa.store_shared(earlier_by_warp + warp * 4, [_warp_sum(earlier)])
+        isa.sync_threads(0, WARP * WARP)
+        counts = [isa.load_shared(shared_base() + (other * WARP + lane) * 4)[0] for other in range(WARP)]
+        in_earlier_warps = sum(select(other < warp, count, 0) for other, count in enumerate(counts))
+        return _warp_sum(isa.load_shared(earlier_by_warp + lane * 4)[0]), sum(counts), in_earlier_warps
+
+
+def _lanes_that_chose(number: Scalar, among: Scalar) -> Scalar:
+    """In lane i, the mask of those lanes `among` whose `number` is i. It is found bit by bit."""
+    for bit in (1, 2, 4, 8, 16):
+        having = isa.ballot((number & bit) != 0)
+        among = among & select((isa.lane_index() & bit) != 0, having, ~having)
+    return among
 
 
 def _warp_sum(value: Scalar) -> Scalar:
