@@ -82,7 +82,7 @@ def imports(path):
 
 # A module imports only from its own line and from those above it.
 ORDER = (
-    "_typing _optional",
+    "_typing _optional _naming",
     "formats",
     "formula",
     "runtime",

@@ -138,6 +138,10 @@ class Operation:
         self._last_key_maker: Callable[[Mapping[str, Any]], Hashable] = lambda arguments: None
         protocol.listeners.append(self.clear)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Operation":
+        """It holds only a function and what was worked out from it, so copies of its holder share it."""
+        return self
+
     def clear(self) -> None:
         with self._lock:
             self._runners.clear()

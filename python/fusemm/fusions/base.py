@@ -9,16 +9,15 @@ from ..engine.operation import Operation, Placement, abstracted, check_positive,
 from ..formats.dtypes import FP4, I64, U8, dtype_name
 from ..program.call import Call
 from ..program.steps import Program
-from ..tensor_adapter.protocol import ArrayInfo, Device, adapter_for
+from ..tensor_adapter.protocol import ArrayInfo, Device, adapter_for, adapter_named
 
-Array = Any  # Of NumPy, torch, JAX or a registered library. A class also takes a TensorDesc as a sample.
-DType = Any  # A cutlass, torch or NumPy dtype, or its name.
-Stream = Any  # A CUstream, an int, or anything with `.cuda_stream`.
 Pair = tuple[int, int]
 Shape = tuple[int, ...]
 
 
 class Fusion(Operation):
+    """A definition, and the keys of its wrapper's result in their order."""
+
     def __init__(self, define: Callable[[Call], None], *keys: str) -> None:
         super().__init__(define)
         self._blank = dict.fromkeys(keys)
@@ -33,23 +32,32 @@ class Fusion(Operation):
 def stacked_weights(arguments: dict[str, Any]) -> dict[str, Any]:
     """Lets a JAX entry point take the weights and their scales themselves in place of pointers to them."""
     if getattr(arguments["b_ptrs"], "ndim", 1) == 3:
-        arguments["b_tensor"], arguments["sfb_tensor"] = arguments.pop("b_ptrs"), arguments.pop("sfb_ptrs", None)
+        arguments["b_tensor"] = arguments.pop("b_ptrs")
+        arguments["sfb_tensor"] = arguments.pop("sfb_ptrs", None)
         arguments["stacked_n"] = arguments.pop("n")
     return arguments
 
 
-def _stored(sample: TensorDesc) -> ArrayInfo:
-    dtype, shape, strides = dtype_name(sample.dtype) or str(sample.dtype), sample.shape, sample.stride
-    if (dtype == FP4 or (dtype == U8 and sample.interpret_uint8_as_fp4x2)) and 1 in strides:
+def _as_stored(sample: TensorDesc) -> ArrayInfo:
+    """A descriptor counts FP4 elements, and an array the bytes that hold two."""
+    dtype = dtype_name(sample.dtype) or str(sample.dtype)
+    shape = sample.shape
+    strides = sample.stride
+    holds_fp4 = dtype == FP4 or (dtype == U8 and sample.interpret_uint8_as_fp4x2)
+    if holds_fp4 and 1 in strides:
         packed = strides.index(1)
-        shape = tuple(extent // (1 + (axis == packed)) for axis, extent in enumerate(shape))
-        strides = tuple(step // (1 + (axis != packed)) for axis, step in enumerate(strides))
+        shape = tuple(extent // 2 if axis == packed else extent for axis, extent in enumerate(shape))
+        strides = tuple(stride if axis == packed else stride // 2 for axis, stride in enumerate(strides))
     kind, _, index = str(sample.device).partition(":")
     return ArrayInfo(dtype, shape, strides, Device(kind, int(index or 0) if kind == "cuda" else None))
 
 
 class FusionAPI(APIBase):
-    """A subclass names its fusion, and passes the `locals()` of its constructor and of `execute` on."""
+    """The base of the catalogue's classes: built from samples, checked, compiled, and then executed many times.
+
+    A sample is an array or a `TensorDesc`. An instance keeps no data and no loaded code, so it can be copied and
+    pickled. A subclass names its fusion, and passes the `locals()` of its constructor and of `execute` on.
+    """
 
     fusion: ClassVar[Fusion]
     optional: tuple[str, ...] = ()  # Arrays that `execute` may take or omit whatever the samples were.
@@ -58,58 +66,85 @@ class FusionAPI(APIBase):
         super().__init__()
         warn_experimental_api_once(self._logger, type(self).__name__)
         self._options: dict[str, Any] = {}
+        # These three go by the names that `execute` has for the arrays.
         self._samples: dict[str, Any] = {}
-        self._sample_names: dict[str, str] = {}
-        self._adapters = {}
+        self._labels: dict[str, str] = {}
+        self._libraries: dict[str, str] = {}
         for name, value in arguments.items():
             if name.startswith("sample_"):
-                key = self._execute_name(name.removeprefix("sample_"))
-                adapter = self._adapters[key] = adapter_for(value)
-                self._sample_names[key] = f"{name} ({key})"
-                self._samples[key] = (
-                    adapter.describe(value) if adapter else _stored(value) if isinstance(value, TensorDesc) else value
-                )
+                self._add_sample(name, value)
             elif name not in ("self", "__class__"):
                 self._options[name] = value
+
+    def _add_sample(self, parameter: str, sample: Any) -> None:
+        name = self._execute_name(parameter.removeprefix("sample_"))
+        self._labels[name] = f"{parameter} ({name})"
+        if adapter := adapter_for(sample):
+            self._libraries[name] = adapter.name
+            self._samples[name] = adapter.describe(sample)
+        elif isinstance(sample, TensorDesc):
+            self._samples[name] = _as_stored(sample)
+        else:
+            self._samples[name] = sample
 
     def _execute_name(self, sample: str) -> str:
         return sample if sample in inspect.signature(self.execute).parameters else f"{sample}_tensor"
 
+    def _label(self, name: str) -> str:
+        return self._labels.get(name, name)
+
+    def _was_sampled(self, name: str) -> bool:
+        return self._samples.get(name) is not None
+
     def _check_weight_mode(self) -> None:
-        dense = self._samples.get("b_tensor") is not None
-        if dense == (self._options["num_experts"] is not None):
+        dense = self._was_sampled("b_tensor")
+        discrete = self._options["num_experts"] is not None
+        if dense == discrete:
             raise ValueError("give either sample_b (dense weights) or num_experts (discrete weights), and not both")
-        if dense and self._samples.get("sfa_tensor") is not None and self._samples.get("sfb_tensor") is None:
+        if dense and self._was_sampled("sfa_tensor") and not self._was_sampled("sfb_tensor"):
             raise ValueError("sample_sfb is required with sample_b and sample_sfa")
-        if not dense and None in (self._options["b_shape"], self._options["b_dtype"]):
+        if discrete and None in (self._options["b_shape"], self._options["b_dtype"]):
             raise ValueError("b_shape and b_dtype are required with num_experts")
 
-    def _pointer_samples(self) -> list[str]:
+    def _pointer_names(self) -> list[str]:
         """The pointer arrays that `num_experts` stands for."""
-        return ["b_ptrs"] + ["sfb_ptrs"] * (self._samples.get("sfa_tensor") is not None)
+        return ["b_ptrs", "sfb_ptrs"] if self._was_sampled("sfa_tensor") else ["b_ptrs"]
 
-    def check_support(self) -> bool:
-        def label(name: str) -> str:
-            return self._sample_names.get(name, name)
+    def _pointer_samples(self) -> dict[str, ArrayInfo]:
+        experts = self._options.get("num_experts")
+        if experts is None:
+            return {}
+        if not isinstance(experts, int) or experts < 1:
+            raise ValueError(f"num_experts must be a positive integer, got {experts!r}")
+        return dict.fromkeys(self._pointer_names(), ArrayInfo(I64, (experts,), (1,), None))
 
-        placement, arguments = Placement(label), {name: abstracted(value) for name, value in self._options.items()}
+    def _placement(self) -> Placement:
+        placement = Placement(self._label)
         for name, sample in self._samples.items():
             if isinstance(sample, ArrayInfo):
-                placement.add(name, self._adapters[name], sample.device)
-        if (experts := self._options.get("num_experts")) is not None:
-            if not isinstance(experts, int) or experts < 1:
-                raise ValueError(f"num_experts must be a positive integer, got {experts!r}")
-            arguments |= dict.fromkeys(self._pointer_samples(), ArrayInfo(I64, (experts,), (1,), None))
+                adapter = adapter_named(self._libraries[name]) if name in self._libraries else None
+                placement.add(name, adapter, sample.device)
+        return placement
+
+    def check_support(self) -> bool:
+        """Returns True, or raises a `ValueError` that names the sample or option at fault."""
+        placement = self._placement()
         adapter = placement.adapter
-        call = Call(arguments | self._samples, adapter.name if adapter else "torch", allocating=False, label=label)
+        options = {name: abstracted(value) for name, value in self._options.items()}
+        arguments = options | self._pointer_samples() | self._samples
+        call = Call(arguments, adapter.name if adapter else "torch", allocating=False, label=self._label)
         call.groups_first = bool(adapter and adapter.functional)
         self.fusion.define(call)
         check_positive(call.program, self._options)
-        self._program, self._device = call.program, placement.device
-        if self._device and self._device.type == "cuda":
-            self._lower()
+        self._program = call.program
+        self._device = placement.device
+        if self._is_on_gpu():
+            self._lower()  # It raises if this GPU cannot run the program.
         self._is_supported = True
         return True
+
+    def _is_on_gpu(self) -> bool:
+        return self._device is not None and self._device.type == "cuda"
 
     def _lower(self) -> Any:
         from ..backends.cute.compiler import lower_for_device
@@ -118,15 +153,19 @@ class FusionAPI(APIBase):
         return lower_for_device(self._program, self._device.index or 0, idle_clusters())
 
     def compile(self) -> None:
+        """Compiles the kernels for the samples' sizes, or loads them from the cache. CPU arrays need none."""
         self._ensure_support_checked()
-        if self._compiled_kernel is None:
-            functions = []
-            if self._device and self._device.type == "cuda":
-                from ..backends.cute.compiler import function
+        if self._compiled_kernel is not None:
+            return
+        if self._is_on_gpu():
+            from ..backends.cute.compiler import function
 
-                lowering = self._lower()
-                functions = [function(launch, lowering.target.arch) for launch in lowering.launches]
-            self._compiled_kernel = functions
+            lowering = self._lower()
+            for launch in lowering.launches:
+                function(
+                    launch, lowering.target.arch
+                )  # The compiler keeps what it loads, and `execute` finds it there.
+        self._compiled_kernel = self._program
 
     def _execute(self, given: dict[str, Any]) -> None:
         if self._compiled_kernel is None:
@@ -142,11 +181,15 @@ class FusionAPI(APIBase):
         runner(arguments, None if stream is None else stream_handle(stream))
 
     def _check_like_samples(self, program: Program) -> None:
-        for name in {**self._program.traits, **program.traits}:
-            sampled, found = self._program.traits.get(name), program.traits.get(name)
-            if sampled == found or (name in self.optional and None in (sampled, found)):
+        for name in self._program.traits | program.traits:
+            sampled = self._program.traits.get(name)
+            found = program.traits.get(name)
+            if sampled == found:
                 continue
-            if None in (sampled, found):
-                state = "was sampled, so it is required" if found is None else "was not sampled, so it must be None"
-                raise ValueError(f"{name} {state}")
-            raise ValueError(f"{name} differs from its sample: expected {sampled}, got {found}")
+            if sampled is not None and found is not None:
+                raise ValueError(f"{name} differs from its sample: expected {sampled}, got {found}")
+            if name in self.optional:
+                continue
+            if found is None:
+                raise ValueError(f"{name} was sampled, so it is required")
+            raise ValueError(f"{name} was not sampled, so it must be None")

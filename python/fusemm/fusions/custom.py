@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, get_args, get_type_hints
 
+from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, F32, FP8, HALF, WIDE
 from ..formats.layouts import COLUMNS
@@ -11,7 +12,7 @@ from ..formula.declarations import KINDS, Reduction
 from ..formula.values import Value, as_value
 from ..program.call import GROUPS, Call
 from ..program.epilogue import GATE_LAYOUTS, Epilogue
-from .base import Array, DType, Fusion, FusionAPI, Stream
+from .base import Fusion, FusionAPI
 from .products import NARROW, dense_product, grouped_product, input_dtype
 from .results import store_result
 

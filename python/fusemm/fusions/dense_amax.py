@@ -2,10 +2,11 @@
 
 import cutlass
 
+from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import F32
 from ..program.call import Call
-from .base import Array, DType, Fusion, FusionAPI, Pair, Stream
+from .base import Fusion, FusionAPI, Pair
 from .products import NARROW, dense_product
 from .results import ANY_OUTPUT, store_amax, store_result
 

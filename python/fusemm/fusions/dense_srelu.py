@@ -2,6 +2,7 @@
 
 import cutlass
 
+from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, F32, FP4, FP8, WIDE
 from ..formats.layouts import COLUMNS
@@ -9,7 +10,7 @@ from ..formula.activations import squared_relu
 from ..formula.values import Value
 from ..program.call import Call
 from ..program.epilogue import Epilogue
-from .base import Array, DType, Fusion, FusionAPI, Pair, Stream
+from .base import Fusion, FusionAPI, Pair
 from .products import NARROW, Scaling, dense_product, input_dtype
 from .results import quantizes, store_amax, store_quantized, store_result
 

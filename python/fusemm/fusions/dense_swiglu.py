@@ -2,12 +2,13 @@
 
 import cutlass
 
+from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, E8M0, F16, F32, FP4, FP8, I8, U8, WIDE
 from ..formats.layouts import COLUMNS
 from ..formula.activations import silu
 from ..program.call import Call
-from .base import Array, DType, Fusion, FusionAPI, Pair, Stream
+from .base import Fusion, FusionAPI, Pair
 from .products import NARROW, Scaling, dense_product, input_dtype
 from .results import quantizes, store_amax, store_quantized, store_result
 

@@ -4,11 +4,12 @@ from functools import partial
 
 import cutlass
 
+from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import HALF
 from ..program.call import Call
 from ..program.epilogue import zero
-from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream, stacked_weights
+from .base import Fusion, FusionAPI, Pair, Shape, stacked_weights
 from .gates import GATED, gate_factors
 from .gradients import SAVED, add_bias_gradient, dprob_view, store_gradient
 from .products import NARROW, grouped_product

@@ -2,12 +2,13 @@
 
 import cutlass
 
+from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.layouts import ROWS
 from ..formula.activations import squared_relu
 from ..program.call import Call
 from . import workspaces
-from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream, stacked_weights
+from .base import Fusion, FusionAPI, Pair, Shape, stacked_weights
 from .gradients import SAVED, add_bias_gradient, dprob_view, store_gradient
 from .products import NARROW, grouped_product
 from .results import store_quantized, store_result

@@ -4,10 +4,11 @@ from functools import partial
 
 import cutlass
 
+from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, FP8, HALF, WIDE
 from ..program.call import Call
-from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream, stacked_weights
+from .base import Fusion, FusionAPI, Pair, Shape, stacked_weights
 from .gates import GATED, activate, pre_activation
 from .products import NARROW, grouped_product, input_dtype, reject_discrete_options
 from .results import ANY_OUTPUT, quantizes, reject_scaled_options, store_amax, store_both_ways, store_result

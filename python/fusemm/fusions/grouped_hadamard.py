@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, E4M3, FLOAT32_MAX, FP4, U8, WIDE
 from ..formats.layouts import COLUMNS, ROWS, GroupAtoms, GroupAtomViews, GroupTransposed, XorDiagonal, round_up
@@ -14,7 +15,7 @@ from ..formula.values import Value, block_max, clamp, minimum, round_to, swap, w
 from ..program.call import Call
 from ..program.epilogue import Epilogue
 from ..program.steps import View
-from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream
+from .base import Fusion, FusionAPI, Pair, Shape
 from .gates import GATED, activate, pre_activation
 from .products import NARROW, Scaling, grouped_product
 from .results import store_amax, store_quantized, store_result

@@ -2,12 +2,13 @@
 
 import cutlass
 
+from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, FP8, HALF, WIDE
 from ..formula.values import Operand, Value
 from ..program.call import Call
 from ..program.epilogue import Epilogue
-from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream, stacked_weights
+from .base import Fusion, FusionAPI, Pair, Shape, stacked_weights
 from .products import NARROW, grouped_product, input_dtype, reject_discrete_options
 from .results import ANY_OUTPUT, quantizes, store_amax, store_both_ways, store_result
 

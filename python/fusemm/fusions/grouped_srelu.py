@@ -1,9 +1,10 @@
 """Grouped block-scaled GEMM with a squared ReLU."""
 
+from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, FP8, HALF
 from ..program.call import Call
-from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream
+from .base import Fusion, FusionAPI, Pair, Shape
 from .gates import activate, pre_activation
 from .grouped_glu import KEYS
 from .products import NARROW, grouped_product, input_dtype

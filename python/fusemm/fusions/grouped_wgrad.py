@@ -5,13 +5,14 @@ from enum import Enum
 
 import cutlass
 
+from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, E8M0, FP4, HALF, U8, WIDE
 from ..formats.layouts import ATOM_ROWS, GroupAtoms, GroupTransposed, round_up
 from ..program.call import Call, padded_depth
 from ..program.epilogue import Epilogue
 from ..program.steps import Operand, Problem, View
-from .base import Array, DType, Fusion, FusionAPI, Pair, Shape, Stream
+from .base import Fusion, FusionAPI, Pair, Shape
 from .products import NARROW, Scaling, check_hints, read_ends, read_scaling
 
 
@@ -117,7 +118,7 @@ class GroupedGemmWgradSm100(FusionAPI):
             expert = self._samples["wgrad_expert_tensor"]
             self._options["wgrad_dtype"] = wgrad_dtype or getattr(expert, "dtype", BF16)
 
-    def _pointer_samples(self) -> list[str]:
+    def _pointer_names(self) -> list[str]:
         return ["wgrad_ptrs"]
 
     def execute(

@@ -1,5 +1,6 @@
 """DeepSeek-V3's query projection: GEMM, RoPE on the last 64 of each head's 192 features, and MXFP8 both ways."""
 
+from .._typing import Array, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, E4M3, E8M0, U8
 from ..formats.layouts import COLUMNS, ROWS, Layout, Periodic, ceil_div
@@ -8,7 +9,7 @@ from ..formula.values import column_phase, pair, round_to, unpair, unzip, where
 from ..program.call import Call
 from ..program.epilogue import Epilogue
 from ..program.steps import Operand, Problem, View
-from .base import Array, Fusion, FusionAPI, Stream
+from .base import Fusion, FusionAPI
 
 HEAD, ROTARY, BLOCK = 192, 64, 32
 

@@ -3,6 +3,7 @@
 Our sums always repeat, so each workspace simply holds the total in its first slot and zeros in the others.
 """
 
+from .._typing import Array, Stream
 from ..engine.operation import Operation
 from ..formats.dtypes import BF16, F32, WIDE
 from ..formats.layouts import COLUMNS, ROWS, Layout, ceil_div
@@ -10,7 +11,7 @@ from ..formula.values import row_in_group, where
 from ..program.call import GROUPS, Call
 from ..program.epilogue import Epilogue, zero
 from ..program.steps import Problem, View
-from .base import Array, Pair, Stream
+from .base import Pair
 from .products import read_ends
 
 _SLOT_ROWS = 128

@@ -1,176 +1,178 @@
 """`fusemm.kernel`: a user's CuTeDSL code with our array adapters, streams and cache."""
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from numbers import Integral
-from typing import Any
+from functools import partial
+from typing import Any, overload
 
 import cutlass
-from cutlass import cute
 
+from .._naming import NamedAfterFunction
+from .._typing import Array, Stream
 from ..backends.cute.isa import compat
 from ..engine.operation import Operation
-from ..formats.dtypes import CUTLASS_NAMES, FP4
-from ..program.call import RUNTIME_FLOAT, Call
+from ..program.call import Call
 from ..program.steps import Custom
 from ..tensor_adapter import is_jax_array, is_torch_tensor
-from ..tensor_adapter.protocol import ArrayInfo
-from .dispatch import Dispatch, Parameter
+from .arguments import Arguments, boxed
+from .dispatch import Dispatch
 from .fingerprint import fingerprint
+from .geometry import read_geometry
 
 Counts = int | Sequence[int]
-_DEFAULT_GROUPS = {1: (256,), 2: (32, 8), 3: (32, 4, 2)}
-_MAX_GROUP, _MAX_GRID = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
-_OUR_ARGUMENTS = ("thread_count", "group_size", "stream")
-_DTYPES = [name for name in CUTLASS_NAMES if name not in (FP4, "bool")]
+Function = Callable[..., Any]
+HostFunction = Callable[..., None]
+
+_LAUNCH_ARGUMENTS = ("thread_count", "group_size", "stream")
 
 
-def _counts(call: Call, name: str, least: int) -> tuple[int, ...]:
-    value = call.get(name)
-    counts: Any = value if isinstance(value, tuple) else (value,)
-    if not 1 <= len(counts) <= 3 or not all(isinstance(n, Integral) and least <= int(n) < 2**31 - 1024 for n in counts):
-        call.fail(name, f"must be one to three integers from {least} to about 2^31, got {value!r}")
-    return tuple(map(int, counts))
+def _is_entry_point(function: Function) -> bool:
+    return compat.decorator_of(function) == "kernel"
 
 
-def _geometry(call: Call) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    threads = _counts(call, "thread_count", 0)
-    group = _counts(call, "group_size", 1) if call.has("group_size") else _DEFAULT_GROUPS[len(threads)]
-    if len(group) != len(threads) or math.prod(group) > 1024 or any(map(int.__gt__, group, _MAX_GROUP)):
-        call.fail(
-            "group_size", f"must have {len(threads)} axes, at most 1024 threads, and at most 64 along z; got {group}"
-        )
-    if any(count > size * limit for count, size, limit in zip(threads, group, _MAX_GRID, strict=False)):
-        call.fail("thread_count", f"needs more than 65535 groups of {group} along y or z, got {threads}")
-    return threads, group
+def _is_constant(parameter: inspect.Parameter) -> bool:
+    """Whether it is annotated `Constexpr` or `Constexpr[...]`."""
+    return getattr(parameter.annotation, "__origin__", parameter.annotation) is cutlass.Constexpr
 
 
-class Kernel:
-    """Call it with the function's arguments and `thread_count`. It returns its outputs: one array, or a tuple."""
+class Kernel(NamedAfterFunction):
+    """A user's kernel, as `fusemm.kernel` makes it.
 
-    def __init__(self, function: Callable[..., Any], outputs: Sequence[str], host: Callable[..., None] | None) -> None:
+    Attributes:
+        names: The function's parameters, less the thread's id.
+        outputs: Those of them that it writes.
+        is_entry_point: Whether it is a `@cute.kernel`, and not a plain device function.
+        reverse: The kernel that `backward` attached, if any.
+    """
+
+    def __init__(self, function: Function, outputs: Sequence[str], host: HostFunction | None) -> None:
         if not inspect.isfunction(function):
             raise TypeError(f"function must be a Python function, plain or decorated by CuTeDSL; got {function!r}")
-        self.__name__, self.__doc__, self._host = function.__name__, function.__doc__, host
-        self.is_entry_point, self._function = compat.decorator_of(function) == "kernel", function
-        parameters = [*inspect.signature(function, eval_str=True).parameters.values()]
-        self._signature = inspect.Signature(parameters[0 if self.is_entry_point else 1 :])
-        self.names = list(self._signature.parameters)
-        self.outputs = (outputs,) if isinstance(outputs, str) else (*outputs,)
-        self._constants = {
-            p.name for p in parameters if getattr(p.annotation, "__origin__", p.annotation) is cutlass.Constexpr
-        }
+        super().__init__(function)
+        self._function = function
+        self._host = host
+        self.is_entry_point = _is_entry_point(function)
+        parameters = list(inspect.signature(function, eval_str=True).parameters.values())
+        if not self.is_entry_point:
+            parameters = parameters[1:]
+        self._signature = inspect.Signature(parameters)
+        self._constants = {parameter.name for parameter in parameters if _is_constant(parameter)}
+        self.names = [parameter.name for parameter in parameters]
+        self.outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        self._check_declaration()
+        self._operation = Operation(self._define)
+        self.reverse: Kernel | None = None
+
+    def _check_declaration(self) -> None:
         for parameter in self._signature.parameters.values():
-            if parameter.kind != parameter.POSITIONAL_OR_KEYWORD or parameter.name in _OUR_ARGUMENTS:
+            if parameter.kind != parameter.POSITIONAL_OR_KEYWORD or parameter.name in _LAUNCH_ARGUMENTS:
                 raise TypeError(
                     f"{self.__name__}'s parameter {parameter} must be an ordinary one, of another name than ours"
                 )
         if not self.outputs or set(self.outputs) - set(self.names):
             raise ValueError(f"outputs must name those of {self.names} that {self.__name__} writes, got {self.outputs}")
-        self._operation = Operation(self._define)
-        self.reverse: Kernel | None = None
 
     def __repr__(self) -> str:
-        """Without an address, which would change the fingerprint of code that names this kernel in every process."""
         return f"<fusemm.kernel {self.__name__}>"
 
-    def backward(self, function: Callable[..., Any], *, host: Callable[..., None] | None = None) -> Any:
-        """Attaches the gradient. Its parameters are found by name: any of the forward's, and `grad_<name>`.
+    def __reduce__(self) -> Any:
+        if self._has_replaced_function():
+            return self.__qualname__
+        return Kernel, (self._function, self.outputs, self._host), {"reverse": self.reverse}
 
-        That is the incoming gradient for an output, and for an input a buffer of zeros to fill. It runs over the same
-        threads. Returns the backward kernel, which can also be called by itself.
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Kernel":
+        """The copy can be given another backward kernel."""
+        copied = Kernel(self._function, self.outputs, self._host)
+        copied.reverse = self.reverse
+        return copied
+
+    def backward(self, function: Function, *, host: HostFunction | None = None) -> "Kernel":
+        """Attaches the gradient, for torch's autograd and `jax.grad`. It runs over the same threads.
+
+        Args:
+            function: Of the same kind as the forward one. Its parameters are found by name: any of the forward's, and
+                `grad_<name>`. That is the incoming gradient for an output, and for an input a buffer of zeros to fill.
+            host: Its twin for CPU arrays.
+
+        Returns:
+            The backward kernel, which can also be called by itself.
         """
-        names = [*inspect.signature(function).parameters]
-        written = [f"grad_{name}" for name in self.names if name not in self.outputs and f"grad_{name}" in names]
-        if (compat.decorator_of(function) == "kernel") != self.is_entry_point:
-            kinds = ("a plain device function", "a @cute.kernel entry point")
-            raise TypeError(f"backward must be {kinds[self.is_entry_point]}, as {self.__name__} is")
+        if _is_entry_point(function) != self.is_entry_point:
+            kind = "a @cute.kernel entry point" if self.is_entry_point else "a plain device function"
+            raise TypeError(f"backward must be {kind}, as {self.__name__} is")
+        input_gradients = [f"grad_{name}" for name in self.names if name not in self.outputs]
+        written = [name for name in input_gradients if name in inspect.signature(function).parameters]
         if not written:
             raise TypeError(f"backward must have a parameter grad_<name> for some input of {self.__name__}")
         reverse = Kernel(function, written, host)
-        if unknown := [
-            name for name in reverse.names if name.removeprefix("grad_") not in self.names and name not in self.names
-        ]:
+        known = {*self.names, *(f"grad_{name}" for name in self.names)}
+        if unknown := [name for name in reverse.names if name not in known]:
             raise TypeError(f"backward's parameters {unknown} are neither {self.__name__}'s nor their gradients")
         self.reverse = reverse
         return reverse
 
-    @cached_property
+    @property
     def _fingerprint(self) -> str:
+        """Not kept: what the function refers to may change between one compilation and the next."""
         return fingerprint(self._function)
 
-    def _parameter(self, call: Call, name: str, sizes: dict[str, int]) -> Parameter:
-        value, wanted = call.get(name), self._signature.parameters[name].annotation
-        if name in self._constants:
-            return Parameter(name, "constant", call.get(f"{name}.constant")[0])
-        number: Any = wanted if isinstance(wanted, type) and issubclass(wanted, cutlass.Numeric) else None
-        if name in self.outputs or wanted is cute.Tensor or (isinstance(value, ArrayInfo) and not number):
-            info = call.array(name, _DTYPES)
-            if min(info.strides, default=0) < 0 or max(info.shape, default=0) >= 2**31:
-                call.fail(
-                    name, f"must have no negative stride and no axis of 2^31, got {info.shape} and {info.strides}"
-                )
+    def _read_arguments(self, call: Call) -> Arguments:
+        arguments = Arguments(call)
+        for name, parameter in self._signature.parameters.items():
+            if name in self._constants:
+                arguments.add_constant(name)
+            else:
+                arguments.add(name, parameter.annotation, is_output=name in self.outputs)
+        for name, info in arguments.arrays.items():
             if not self._host and info.device and info.device.type == "cpu":
                 call.fail(name, f"is a host array, and {self.__name__} runs only on a GPU")
-            call.use(name)
-            shape, strides = info.shape or (1,), info.strides or (1,)
-            sizes |= {f"{name}.shape{axis}": extent for axis, extent in enumerate(shape)}
-            sizes |= {f"{name}.stride{axis}": step for axis, step in enumerate(strides)}
-            small = sum(extent * step for extent, step in zip(shape, strides, strict=True)) < 2**31
-            return Parameter(name, "tensor", info.dtype, len(shape), strides[-1] == 1, shape[-1] == 1, small)
-        number = number or (cutlass.Float32 if value is RUNTIME_FLOAT else cutlass.Int32)
-        if number.is_float and number.width <= 32 and (value is RUNTIME_FLOAT or isinstance(value, Integral)):
-            return Parameter(name, "float", number.__name__)
-        low = -(2 ** (number.width - 1)) if getattr(number, "signed", False) else 0
-        if number.is_float or not isinstance(value, Integral) or not low <= int(value) < low + 2**number.width:
-            got = "an array" if isinstance(value, ArrayInfo) else repr(value)
-            call.fail(
-                name, f"must be a number that fits {number.__name__}, with floats at most 32 bits; got {got}", TypeError
-            )
-        sizes |= {f"{name}.high": int(value) >> 32 & 0xFFFFFFFF, f"{name}.low": int(value) & 0xFFFFFFFF}
-        return Parameter(name, "integer", number.__name__)
+        return arguments
 
     def _define(self, call: Call) -> None:
-        threads, group = _geometry(call)
-        sizes = {f"threads{axis}": count for axis, count in enumerate(threads)}
-        parameters = tuple(self._parameter(call, name, sizes) for name in self.names)
+        threads, group_size = read_geometry(call)
+        arguments = self._read_arguments(call)
         for name in self.outputs:
             call.output(name)
-        constants = [p.detail for p in parameters if p.kind == "constant"]
+        if 0 in threads:
+            return
         dispatch = Dispatch(
-            self._function, self._fingerprint + fingerprint(constants), self.is_entry_point, parameters, group
+            self._function,
+            arguments.constants,
+            fingerprint((self._function, arguments.constants)),
+            self.is_entry_point,
+            tuple(arguments.parameters),
+            group_size,
         )
-        arrays = {p.name: call.array(p.name) for p in parameters if p.kind == "tensor"}
-        scalars = {
-            p.name: None if call.get(p.name) is RUNTIME_FLOAT else float(call.get(p.name))
-            for p in parameters
-            if p.kind == "float"
-        }
-        others = {
-            p.name: p.detail if p.kind == "constant" else call.get(p.name)
-            for p in parameters
-            if p.kind in ("constant", "integer")
-        }
-        if all(threads):
-            call.program.steps.append(Custom(dispatch, arrays, self.outputs, sizes, scalars, others, self._host))
+        sizes = {f"threads{axis}": count for axis, count in enumerate(threads)} | arguments.sizes
+        others = arguments.integers | arguments.constants
+        step = Custom(dispatch, arguments.arrays, self.outputs, sizes, arguments.floats, others, self._host)
+        call.program.steps.append(step)
 
     def run(
-        self, arguments: dict[str, Any], thread_count: Counts, group_size: Counts | None, stream: Any = None
-    ) -> dict[str, Any]:
-        """Without autodiff. A constant travels boxed, so that a float among them is not taken for a run-time value."""
+        self, arguments: dict[str, Any], thread_count: Counts, group_size: Counts | None, stream: Stream = None
+    ) -> dict[str, Array]:
+        """Launches without autodiff, and returns the outputs by name."""
         named: dict[str, Any] = {"thread_count": thread_count, "group_size": group_size}
         for name in self.names:
             if name in self._constants:
-                named[f"{name}.constant"] = arguments[name], repr(arguments[name])
+                named[f"{name}.constant"] = boxed(arguments[name])
             else:
                 named[name] = arguments[name]
         return self._operation(named, stream)
 
     def __call__(
-        self, *args: Any, thread_count: Counts, group_size: Counts | None = None, stream: Any = None, **kwargs: Any
+        self, *args: Any, thread_count: Counts, group_size: Counts | None = None, stream: Stream = None, **kwargs: Any
     ) -> Any:
+        """Launches the kernel on the function's arguments.
+
+        Args:
+            thread_count: The number of threads along one to three axes.
+            group_size: The size of a thread block along each. It need not divide `thread_count`.
+            stream: Where to launch, if not on the library's current stream.
+
+        Returns:
+            The output, or a tuple if there are several.
+        """
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -186,14 +188,33 @@ class Kernel:
         return results[self.outputs[0]] if len(self.outputs) == 1 else tuple(results[name] for name in self.outputs)
 
 
-def kernel(
-    function: Callable[..., Any] | None = None, *, outputs: Sequence[str], host: Callable[..., None] | None = None
-) -> Any:
-    """Wraps a `@cute.kernel` entry point, or a plain device function whose first parameter is the thread's id.
+@overload
+def kernel(function: Function, *, outputs: Sequence[str], host: HostFunction | None = None) -> Kernel: ...
 
-    `outputs` names the tensors that it writes: in place, or into new arrays in JAX. `host`, if given, is called for CPU
-    arrays instead, with the same arguments as NumPy arrays and without a thread id.
+
+@overload
+def kernel(
+    function: None = None, *, outputs: Sequence[str], host: HostFunction | None = None
+) -> Callable[[Function], Kernel]: ...
+
+
+def kernel(
+    function: Function | None = None, *, outputs: Sequence[str], host: HostFunction | None = None
+) -> Kernel | Callable[[Function], Kernel]:
+    """Makes CuTeDSL code callable on NumPy, torch and JAX arrays. Use it as a decorator, or call it.
+
+    Args:
+        function: A `@cute.kernel` entry point, or a plain device function whose first parameter is the thread's id.
+        outputs: The names of the tensors that it writes: in place, or into new arrays in JAX.
+        host: Is called instead for CPU arrays, with the same arguments as NumPy arrays and without a thread id.
+
+    Example:
+        @fusemm.kernel(outputs=["y"])
+        def square(at, y: cute.Tensor, x: cute.Tensor):
+            y[at] = x[at] * x[at]
+
+        y = square(y, x, thread_count=x.shape)
     """
     if function is None:
-        return partial(kernel, outputs=outputs, host=host)
+        return partial(Kernel, outputs=outputs, host=host)
     return Kernel(function, outputs, host)
