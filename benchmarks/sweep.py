@@ -19,6 +19,7 @@ from fusemm.backends.cute.mainloops import Product
 from fusemm.backends.cute.plan import Config
 from fusemm.backends.cute.sm90 import cost_model as config
 from fusemm.backends.cute.sm90.cost_model import Choice, Costs
+from fusemm.formats.format import FORMATS
 from fusemm.fusions.dense_swiglu import SWIGLU
 from fusemm.fusions.grouped_glu import GLU
 from fusemm.fusions.grouped_wgrad import WGRAD
@@ -27,7 +28,6 @@ from fusemm.layers.dense import MLP
 from fusemm.layers.experts import MOE
 from fusemm.program.call import scale_view
 from fusemm.program.steps import FusedStep, Operand
-from fusemm.quantization import FORMATS
 from fusemm.runtime import device
 from fusemm.runtime.targets import Target
 from fusemm.tools import precompile, timing, tuning
@@ -65,7 +65,8 @@ def products(w: Workload) -> dict[str, FusedStep]:
         for number, step in enumerate(steps):
             found[f"{name}.{number}"] = step
             for packing in ("mxfp8", "nvfp4") if name.endswith("forward") else ():
-                (dtype, scale_dtype, block), values = FORMATS[packing], step.b.values
+                declared, values = FORMATS[packing], step.b.values
+                dtype, scale_dtype, block = declared.values, declared.scale.dtype, declared.scale.block[1]
                 weights = Operand(replace(values, dtype=dtype), scale_view("scales", scale_dtype, values.shape, block))
                 found[f"{name}.{number}.{packing}"] = replace(step, b=weights)
     return found

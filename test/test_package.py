@@ -100,8 +100,6 @@ ORDER = (
     "torch jax",
     "tools __main__",
 )
-# The JAX back end registers `QuantizedTensor`, which has yet to move to `formats`.
-EXCEPTIONS = {("backends/xla/pytrees.py", "fusemm.quantization.QuantizedTensor")}
 
 
 def rank(module):
@@ -116,7 +114,7 @@ def test_imports_point_one_way():
         place = path.relative_to(PACKAGE).as_posix()
         own = rank("fusemm." + place.removesuffix(".py").replace("/", "."))
         for name in imports(path):
-            if None not in (own, rank(name)) and (place, name) not in EXCEPTIONS:
+            if None not in (own, rank(name)):
                 assert rank(name) <= own, f"{place} imports {name}"
 
 

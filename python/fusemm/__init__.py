@@ -12,6 +12,8 @@ package loads no framework and no compiler.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._optional import when_imported as _when_imported
+
 __version__ = "0.1.0"
 
 # Each module, and the names that it exports. The imports under TYPE_CHECKING repeat this table for mypy and editors.
@@ -206,6 +208,10 @@ else:
     __getattr__ = _load
     # Without the submodules: `from fusemm import *` must not replace the caller's `torch` or `jax`.
     __all__ = sorted(_HOMES)
+
+
+# `torch.load` with its defaults opens only classes that torch was told of, and may be a program's first use of ours.
+_when_imported("torch", lambda: importlib.import_module(".formats.tensor", __name__))
 
 
 def __dir__() -> list[str]:

@@ -7,7 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 ROWS, COLUMNS = 0, 1
-ATOM_ROWS, ATOM_BLOCKS, ATOM_BYTES = 128, 4, 512
+
+# An atom holds the scales of 128 rows by 4 blocks, a byte each.
+ATOM_ROWS = 128
+ATOM_BLOCKS = 4
+ATOM_BYTES = 512
+ATOM_SHAPE = (32, 4, 4)  # Its axes in memory: row % 32, row // 32, and block.
+# Contiguous atoms are (groups, down, across, *ATOM_SHAPE). The fusions' *atom view* has those axes in this order.
+ATOM_VIEW = (3, 4, 1, 5, 2, 0)
+ATOM_VIEW_INVERSE = (5, 2, 4, 0, 1, 3)
 
 
 class Position(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..formats.dtypes import WIDE, dtype_name
+from ..program.quantized import as_arguments
 from ..quantization import QuantizedTensor
 from ..tensor_adapter import is_jax_array, is_torch_tensor
 from .activation import Activation
@@ -70,8 +71,8 @@ def run(
     """Takes flat arrays by the layer's names for them."""
     for name in [name for name, array in arrays.items() if isinstance(array, QuantizedTensor) and name[0] == "w"]:
         q = arrays[name]
-        arrays[name], arrays[f"{name}_scales"] = q.data, q.scales
-        options = options._replace(packings=(*options.packings, Packing(name, q.format, q.shape, q.norm_const)))
+        arrays |= as_arguments(name, q.stored())
+        options = options._replace(packings=(*options.packings, Packing(name, q.encoding, q.shape)))
     first = arrays[layer.inputs[0]]
     if is_torch_tensor(first):
         from .torch_autograd import apply

@@ -3,6 +3,7 @@
 from ..engine.operation import Operation
 from ..formats.dtypes import WIDE
 from ..program.call import Call
+from ..program.quantized import argument_names
 from ..program.steps import Operand, View
 from .activation import is_gated
 from .layer import Layer, Options, Results, Shapes
@@ -53,7 +54,7 @@ def _linear_backward(call: Call) -> None:
 
 LINEAR = Layer(
     "linear",
-    ("x", "w", "w_scales", "bias", "group_ends"),
+    ("x", *argument_names("w").values(), "bias", "group_ends"),
     ("x", "w", "bias"),
     _linear_results,
     Operation(_linear_forward),
@@ -117,7 +118,7 @@ def _mlp_backward(call: Call) -> None:
         p.input_gradient(pre_gradient, up)
 
 
-MLP_INPUTS = ("x", "w_up", "w_up_scales", "w_down", "w_down_scales", "bias_up", "bias_down")
+MLP_INPUTS = ("x", *argument_names("w_up").values(), *argument_names("w_down").values(), "bias_up", "bias_down")
 MLP_DIFFERENTIABLE = ("x", "w_up", "w_down", "bias_up", "bias_down")
 MLP = Layer(
     "mlp",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..engine.operation import Operation
+from ..formats.format import Encoding
 from .activation import NEUTRAL, Constants
 
 Shapes = Mapping[str, Any]  # Each given array's shape. Under torch.compile the extents are symbolic.
@@ -14,9 +15,8 @@ class Packing(NamedTuple):
     """How a quantised weight is to be read."""
 
     weight: str
-    format: str
+    encoding: Encoding
     shape: tuple[int, ...]
-    norm_const: float
 
 
 class Options(NamedTuple):

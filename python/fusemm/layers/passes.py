@@ -8,8 +8,8 @@ from ..formats.layouts import COLUMNS, ROWS
 from ..formula.values import Value
 from ..program.call import GROUPS, Call, shape_mismatch
 from ..program.epilogue import GATE_LAYOUTS, Epilogue
+from ..program.quantized import read_quantized
 from ..program.steps import Combine, Operand, Problem, View
-from ..quantization import read_quantized
 from . import activation
 from .layer import Layer, Options, is_column_major
 
@@ -78,7 +78,7 @@ class Pass:
             return Weight(name, Operand(view.transposed() if self.options.transposed else view))
         if shape != (*stack, shape[-2] if rows is None else rows, depth) or self.options.transposed:
             call.fail(name, f"shape mismatch: expected {(*stack, rows or '*', depth)} and not transposed, got {shape}")
-        return Weight(name, read_quantized(call, name, f"{name}_scales", packing.format, shape), 1 / packing.norm_const)
+        return Weight(name, read_quantized(call, name, packing.encoding), 1 / packing.encoding.norm_const)
 
     def activated_width(self, weight: Weight) -> int:
         width, multiple = weight.sizes[0], (64 if self.gate_layout == "blocks32" else 2) if self.gated else 1

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..formats.format import Encoding
 from ..tensor_adapter.torch_adapter import torch_dtype
 from .dense import LINEAR, MLP, OUTER
 from .experts import MOE
@@ -18,16 +19,17 @@ def _encode(options: Options) -> tuple[str, list[int], list[float]]:
     words = [options.activation, options.gate_layout, options.out_dtype]
     integers, numbers = [int(options.transposed), int(options.has_start), options.idle_sms], list(options.constants)
     for packing in options.packings:
-        words += [packing.weight, packing.format]
-        integers += [0, *packing.shape][-3:]
-        numbers.append(packing.norm_const)
+        words += [packing.weight, packing.encoding.format]
+        integers += [packing.encoding.group_size or 0, *[0, *packing.shape][-3:]]
+        numbers.append(packing.encoding.norm_const)
     return ",".join(words), integers, numbers
 
 
 def _decode(text: str, integers: Sequence[int], numbers: Sequence[float]) -> Options:
     activation, gate_layout, out_dtype, *names = text.split(",")
-    shapes = [tuple(integers[first + (not integers[first]) : first + 3]) for first in range(3, len(integers), 3)]
-    packings = tuple(map(Packing, names[::2], names[1::2], shapes, numbers[3:]))
+    shapes = [tuple(integers[first + (not integers[first]) : first + 3]) for first in range(4, len(integers), 4)]
+    encodings = map(Encoding, names[1::2], [size or None for size in integers[3::4]], numbers[3:])
+    packings = tuple(map(Packing, names[::2], encodings, shapes))
     constants = numbers[0], numbers[1], numbers[2]
     return Options(
         activation, constants, gate_layout, bool(integers[0]), out_dtype, bool(integers[1]), integers[2], packings

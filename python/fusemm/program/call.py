@@ -12,9 +12,10 @@ from ..tensor_adapter.protocol import ArrayInfo, row_major_strides
 from .steps import Buffer, Fill, Hints, Program, Triple, View
 
 GROUPS = 2
+MAX_EXTENT = 2**30
 Sizes = tuple[int | None, int | None, int | None]
 _ATOM_VIEW = (3, 4, 1, 5, 2, 0)  # The axes of the contiguous form, in the order that the atom view has them.
-_UNUSED_STRIDE = 256  # For an axis of one element: aligned, so that it changes no choice of kernel.
+UNUSED_STRIDE = 256  # For an axis of one element: aligned, so that it changes no choice of kernel.
 
 
 class RuntimeFloat:
@@ -186,7 +187,7 @@ class Call:
         major = contiguous[0]
         strides[major] = 1
         if sizes[1 - major] <= 1:
-            strides[1 - major] = _UNUSED_STRIDE
+            strides[1 - major] = UNUSED_STRIDE
         self.use(name, f"contiguous along {('rows', 'columns')[major]}")
         return View(name, dtype, _triple(sizes), (strides[0], strides[1], strides[2] * (sizes[2] > 1)))
 

@@ -37,7 +37,8 @@ def _operands(inputs: str, experts: int, s: Sizes) -> dict[str, Any]:
     a, b = _normal(1, s.rows, s.k, dtype=F32), _normal(experts, s.n, s.k, dtype=F32, scale=s.k**-0.5)
     if not inputs.startswith(("mx", "nv")):
         return {"a_tensor": a.astype(inputs).transpose(1, 2, 0), "b_tensor": b.astype(inputs).transpose(1, 2, 0)}
-    qa, qb = fusemm.quantize(a, inputs), fusemm.quantize(b, inputs)
+    format_name: Any = inputs
+    qa, qb = fusemm.quantize(a, format_name), fusemm.quantize(b, format_name)
     scales = {"sfa_tensor": qa.scales, "sfb_tensor": qb.scales, "sf_vec_size": qa.block_size}
     return {"a_tensor": qa.data, "b_tensor": qb.data, **scales}
 
