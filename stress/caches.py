@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+from .tasks import Outcome
 
 # Root may write anywhere, so after its imports the child becomes an ordinary user if asked.
 CHILD = """if True:
@@ -35,7 +38,8 @@ def _fault(child: subprocess.Popen, compiles: int, says: str = "") -> str | None
     return None if fine else f"status {child.returncode} after {found} compiles: {log[-400:]}"
 
 
-def damage(args):
+def damage() -> Iterator[Outcome]:
+    """An outcome for each kind of damage."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         folder.chmod(0o755)
@@ -43,12 +47,14 @@ def damage(args):
         next(line for line in victim.stderr if "fusemm:compiling" in line)
         victim.kill()  # While it holds the entry's lock.
         victim.communicate()
-        yield "a compile killed half-way", _fault(_start(folder), compiles=1)
+        yield Outcome("cache", "a compile killed half-way", _fault(_start(folder), compiles=1))
         (entry,) = [path for path in folder.iterdir() if not path.suffix]
         entry.write_bytes(entry.read_bytes()[:5000])
-        yield "a truncated entry", _fault(_start(folder), compiles=1)
-        yield "the mended entry", _fault(_start(folder), compiles=0)
+        yield Outcome("cache", "a truncated entry", _fault(_start(folder), compiles=1))
+        yield Outcome("cache", "the mended entry", _fault(_start(folder), compiles=0))
         entry.write_bytes(b"")
         folder.chmod(0o555)
-        yield "a read-only folder", _fault(_start(folder, "unprivileged"), compiles=1, says="cannot be saved")
+        yield Outcome(
+            "cache", "a read-only folder", _fault(_start(folder, "unprivileged"), compiles=1, says="cannot be saved")
+        )
         folder.chmod(0o755)

@@ -1,146 +1,151 @@
-"""The catalogue's examples at random sizes, strides and group splits under every config, between guard bytes."""
+"""The examples at random sizes, strides and group splits, and with wrong offsets, between guard bytes."""
 
-import multiprocessing
 import os
 import random
-import re
 import zlib
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
-from fusemm.backends.cute.plan import Config
-from fusemm.backends.cute.sm80 import kernel as portable
-from fusemm.backends.cute.sm90 import cost_model as config
 from fusemm.backends.cute.sm90.cost_model import Choice, Order
 from fusemm.runtime import device, verification
-from fusemm.runtime.targets import ARCHITECTURES, HOPPER, PORTABLE
 from fusemm.tensor_adapter import register
-from fusemm.tools.comparison import GpuCopyAdapter, disagreement
-from fusemm.tools.examples import EXAMPLES, USUAL, Sizes, on_host
+from fusemm.tools.bounds import bounds_of, disagreements
+from fusemm.tools.comparison import IDLE_CLUSTERS
+from fusemm.tools.examples import BLOCK_SCALED, CALLS, ROPE_HEAD, Example, Sizes, has_blocks_along_tokens
 from fusemm.tools.forcing import forcing
+from fusemm.tools.guarded import GUARD_BYTES, GpuCopyAdapter
 
-DRAWS = 8  # Of sizes in one block, which shares its kernels.
+from .blocks import LAYERS, Block, has_offsets
+from .tasks import Outcome
 
-
-class Block(NamedTuple):
-    label: str
-    mainloop: str
-    config: Config
-    seed: int
-
-
-def selectable() -> list[tuple[str, Config]]:
-    configs = {HOPPER: config.CONFIGS, PORTABLE: portable.CONFIGS}
-    return [(name, x) for name in ARCHITECTURES[device.facts(0).arch].mainloops for x in configs.get(name, ())]
+DRAWS = 24  # Of sizes in one block.
+_LARGEST_N = 640
+_LARGEST_K = 800
+_ALIGNMENT = 16  # Sizes that are equal modulo this have equally aligned rows, and so the same kernels.
+_ALL_BUT_ONE = 1000  # Clusters to leave idle.
+_PADDINGS = (0, 16, 48, 3)  # Elements between rows.
 
 
-def blocks(labels: list[str], count: int, seed: int) -> list[Block]:
-    """Every config and every example comes up early, and every pair of them in the end."""
-    labels, options = random.Random(seed).sample(labels, len(labels)), selectable()
-    pairs = [
-        (labels[(turn * 7 + shift) % len(labels)], x) for shift in range(len(labels)) for turn, x in enumerate(options)
-    ]
-    return [Block(pairs[n % len(pairs)][0], *pairs[n % len(pairs)][1], seed * count + n) for n in range(count)]
+def _draw_group_sizes(label: str, chance: random.Random) -> list[int]:
+    if has_blocks_along_tokens(label):
+        sizes = chance.choices((0, 128, 256), k=chance.choice((1, 2, 4)))
+    elif chance.random() < 0.5:
+        sizes = chance.choices((0, 0, 1, 2, 7, 15, 16, 17, 33), k=chance.choice((1, 2, 5, 40)))
+    else:
+        sizes = chance.choices((0, 1, 31, 64, 65, 128, 191, 257, 400), k=chance.choice((1, 3, 6)))
+    if not any(sizes):
+        sizes[chance.randrange(len(sizes))] = 128
+    return sizes
 
 
-def draw_sizes(label: str, chance: random.Random) -> Sizes:
-    small = chance.random() < 0.5
-    menu = (0, 0, 1, 2, 7, 15, 16, 17, 33) if small else (0, 1, 31, 64, 65, 128, 191, 257, 400)
-    counts = chance.choices(menu, k=chance.choice((1, 2, 5, 40) if small else (1, 3, 6)))
-    if re.search("grouped.*fp8|hadamard|rope", label):  # These have blocks along the tokens.
-        counts = chance.choices((0, 128, 256), k=chance.choice((1, 2, 4)))
-    counts[chance.randrange(len(counts))] += 0 if any(counts) else 128
-    ends = tuple(np.cumsum(counts).tolist())
-    n_step = 192 if "rope" in label else 2 if re.search("linear|mlp|moe|wgrad", label) else 64
-    k_step = 32 if label.endswith(("fp4", "fp8")) else chance.choice((1, 8, 64))
-    return Sizes(ends[-1], chance.randrange(n_step, 641, n_step), chance.randrange(k_step, 801, k_step), ends, ends)
+def draw_sizes(block: Block, chance: random.Random) -> Sizes:
+    """Any that the example takes, with the block's own alignment of N and K."""
+    label = block.label
+    alignment = random.Random(f"alignment {block.seed}")
+    if "rope" in label:
+        n_choices = range(ROPE_HEAD, _LARGEST_N + 1, ROPE_HEAD)
+    elif label in LAYERS or "wgrad" in label:
+        first = alignment.choice((_ALIGNMENT, alignment.randrange(2, _ALIGNMENT, 2)))
+        n_choices = range(first, _LARGEST_N + 1, _ALIGNMENT)
+    else:
+        n_choices = range(64, _LARGEST_N + 1, 64)
+    if label.endswith(BLOCK_SCALED):
+        k_choices = range(32, _LARGEST_K + 1, 32)
+    else:
+        first = alignment.choice((_ALIGNMENT, 8, alignment.randrange(1, _ALIGNMENT)))
+        k_choices = range(first, _LARGEST_K + 1, _ALIGNMENT)
+    ends = tuple(accumulate(_draw_group_sizes(label, chance)))
+    return Sizes(ends[-1], chance.choice(n_choices), chance.choice(k_choices), ends, ends)
 
 
-def restrided(array, style: int):
+def restrided(array: Any, style: int) -> Any:
     """A matrix with its rows spread out, on or off 16-byte boundaries, or with its major flipped."""
     if isinstance(array, list) or array.ndim not in (2, 3) or min(array.shape[:2]) < 2:
         return array
-    kind = zlib.crc32(repr((style, array.ndim, array.dtype.name)).encode()) % 5
-    order = sorted(range(array.ndim), key=lambda axis: (array.shape[axis] > 1, -array.strides[axis]))
-    if kind == 0:
-        order[-2:] = order[:-3:-1]
-    shape = [array.shape[axis] for axis in order]
-    spread = np.zeros([*shape[:-1], shape[-1] + (0, 0, 16, 48, 3)[kind]], array.dtype)[..., : shape[-1]]
-    spread = spread.transpose(np.argsort(order))
+    kind = zlib.crc32(repr((style, array.ndim, array.dtype.name)).encode()) % (len(_PADDINGS) + 1)
+    outermost_first = sorted(range(array.ndim), key=lambda axis: (array.shape[axis] > 1, -array.strides[axis]))
+    if kind < len(_PADDINGS):
+        padding = _PADDINGS[kind]
+    else:
+        padding = 0
+        outermost_first[-2:] = reversed(outermost_first[-2:])
+    *outer, width = (array.shape[axis] for axis in outermost_first)
+    spread = np.zeros([*outer, width + padding], array.dtype)[..., :width]
+    spread = spread.transpose(np.argsort(outermost_first))
     spread[...] = array
     return spread
 
 
-def run_on_gpu(block: Block, chance: random.Random, example, sanitized: bool) -> dict[str, np.ndarray]:
+def _run_on_gpu(block: Block, chance: random.Random, example: Example, sanitized: bool) -> dict[str, np.ndarray]:
     """Idle clusters leave the others many tiles each, even at small sizes.
 
     A sanitizer gets one cluster that claims its tiles, so that every ring wraps, and arrays of their true size.
     """
-    os.environ[verification.SETTING] = block.mainloop
-    os.environ["CUDNNFE_CLUSTER_OVERLAP_MARGIN"] = str(1000 if sanitized else chance.choice((0, 60, 64, 129, 1000)))
-    adapter = register(GpuCopyAdapter(0, guard=0 if sanitized else 4096))
-    order = Order(chance.choice((2, 4, 16)), sanitized or chance.random() < 0.5)
-    with device.current(0), forcing(Choice(block.config, order)):
+    idle_clusters = _ALL_BUT_ONE if sanitized else chance.choice((0, 60, 64, 129, _ALL_BUT_ONE))
+    order = Order(band=chance.choice((2, 4, 16)), dynamic=sanitized or chance.random() < 0.5)
+    os.environ[verification.SETTING] = block.setting.mainloop
+    os.environ[IDLE_CLUSTERS] = str(idle_clusters)
+    adapter = GpuCopyAdapter(0, guard=0 if sanitized else GUARD_BYTES)
+    register(adapter)
+    with device.current(0), forcing(Choice(block.setting.config, order)):
         return adapter.run(example)
 
 
-def with_places(label: str, sizes: Sizes, change, place):
-    return EXAMPLES[label](lambda array: place(change(array)), sizes)
+def _changing_inputs(example: Example, change: Callable[[Any], Any]) -> Example:
+    return lambda place: example(lambda array: place(change(array)))
 
 
-def compare(block: Block, chance: random.Random, sizes: Sizes, sanitized: bool = False) -> str | None:
-    """Strides that a fusion refuses on the host are replaced by plain ones."""
-    example = partial(with_places, block.label, sizes, partial(restrided, style=block.seed))
+def _with_wrong_offsets(example: Example, chance: random.Random, rows: int) -> Example:
+    wrong = (-(2**31), -129, -1, 0, 5, 128, 300, rows, rows + 1, 10**6, 2**31 - 1)
+
+    def spoil(array: Any) -> Any:
+        if not isinstance(array, np.ndarray) or array.dtype.kind != "i":
+            return array
+        return np.array(chance.choices(wrong, k=array.size), array.dtype).reshape(array.shape)
+
+    return _changing_inputs(example, spoil)
+
+
+def _fault_of(trial: Callable[[], str | None]) -> str | None:
     try:
-        wanted = example(on_host)
-    except ValueError:
-        example = partial(with_places, block.label, sizes, lambda array: array)
-        wanted = example(on_host)
-    found = run_on_gpu(block, chance, example, sanitized)
-    faults = {key: disagreement(found[key], x) for key, x in wanted.items() if x is not None}
-    return "; ".join(f"{key}: {fault}" for key, fault in faults.items() if fault) or None
+        return trial()
+    except (MemoryError, RuntimeError, ValueError) as error:
+        return repr(error)
 
 
-def survive_wrong_offsets(block: Block, chance: random.Random, sizes: Sizes, sanitized: bool = False) -> None:
-    """Such results are unspecified, but every kernel must end and keep within its arrays."""
-    menu = (-(2**31), -129, -1, 0, 5, 128, 300, sizes.rows, sizes.rows + 1, 10**6, 2**31 - 1)
+def run_draw(
+    block: Block, chance: random.Random, sizes: Sizes, checks: Collection[str], sanitized: bool = False
+) -> Iterator[Outcome]:
+    """The checks "random" and "offsets" at one set of sizes. They use the same strides, and so the same kernels."""
+    plain = partial(CALLS[block.label], sizes=sizes)
+    example = _changing_inputs(plain, partial(restrided, style=block.seed))
+    try:
+        bounds = bounds_of(example)
+    except ValueError:  # The fusion refuses these strides.
+        example = plain
+        bounds = bounds_of(example)
 
-    def spoil(array):
-        is_index = isinstance(array, np.ndarray) and array.dtype.kind == "i"
-        return np.array(chance.choices(menu, k=array.size), array.dtype).reshape(array.shape) if is_index else array
+    def compare() -> str | None:
+        problems = disagreements(_run_on_gpu(block, chance, example, sanitized), bounds)
+        return "; ".join(f"{name}: {problem}" for name, problem in problems.items()) or None
 
-    run_on_gpu(block, chance, partial(with_places, block.label, sizes, spoil), sanitized)
+    def survive() -> None:
+        """The results are unspecified, but every kernel must end and keep within its arrays."""
+        _run_on_gpu(block, chance, _with_wrong_offsets(example, chance, sizes.rows), sanitized)
 
-
-def _run_block(block: Block, offsets: bool) -> list[tuple[str, str | None]]:
-    chance, outcomes = random.Random(block.seed), []
-    for _ in range(DRAWS):
-        sizes = USUAL if offsets else draw_sizes(block.label, chance)
-        try:
-            fault = (survive_wrong_offsets if offsets else compare)(block, chance, sizes)
-        except (MemoryError, RuntimeError, ValueError) as error:
-            fault = repr(error)
-        outcomes.append((f"{block} at {sizes}", fault))
-    return outcomes
-
-
-def _in_workers(work: list[Block], offsets: bool, jobs: int):
-    with multiprocessing.get_context("spawn").Pool(jobs) as pool:
-        results = [pool.apply_async(_run_block, (block, offsets)) for block in work]
-        for block, result in zip(work, results, strict=True):
-            try:
-                yield from result.get(timeout=300)
-            except multiprocessing.TimeoutError:
-                yield str(block), "hung or crashed"
-                return
+    case = f"{block} at {sizes}"
+    if "random" in checks:
+        yield Outcome("random", case, _fault_of(compare))
+    if "offsets" in checks and has_offsets(block.label):
+        yield Outcome("offsets", case, _fault_of(survive))
 
 
-def random_sizes(args):
-    return _in_workers(blocks(list(EXAMPLES), args.blocks, args.seed), False, args.jobs)
-
-
-def wrong_offsets(args):
-    labels = [label for label in EXAMPLES if "grouped" in label or label == "moe"]
-    return _in_workers(blocks(labels, max(args.blocks // 4, len(selectable())), args.seed), True, args.jobs)
+def run_block(block: Block, checks: Collection[str], draws: int = DRAWS) -> Iterator[Outcome]:
+    """The outcomes of all a block's draws."""
+    chance = random.Random(block.seed)
+    for _ in range(draws):
+        yield from run_draw(block, chance, draw_sizes(block, chance), checks)

@@ -83,7 +83,7 @@ def _verify(args: argparse.Namespace) -> int:
     gpu = device.facts(args.device)
     failures = 0
     for mainloop in args.mainloop or reversed(ARCHITECTURES[gpu.arch].mainloops):
-        if not verify(gpu, args.device, mainloop, args.jobs, args.timeout):
+        if not verify(gpu, args.device, mainloop, args.jobs, args.timeout, args.margins):
             failures += 1
     return failures
 
@@ -111,6 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     verify = commands.add_parser("verify", help="compare every fusion on a GPU with the host back end")
     verify.add_argument("--device", type=int, default=0)
     verify.add_argument("--timeout", type=_count, default=300, help="seconds for each comparison, compiling included")
+    verify.add_argument("--margins", action="store_true", help="print how much of the allowed error each check uses")
     verify.set_defaults(run=_verify)
 
     precompile = commands.add_parser("precompile", help="fill the disk cache; needs no GPU")

@@ -1,123 +1,93 @@
-"""One child of `verify`: runs an example on the GPU and on the host, and exits with 0 only if they agree.
+"""One child of `verify`: runs an example on the GPU several times, and exits with 0 only if every run is right.
 
-It needs no framework, as its GPU arrays come straight from the driver.
+python -m fusemm.tools.comparison LABEL DEVICE [--margins]
 """
 
-import math
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
-from cuda.bindings import driver
 
-from ..formats.dtypes import BITS, FP4, U8
 from ..runtime import device
-from ..tensor_adapter import ArrayInfo, Device, TensorAdapter, adapter_for, register
-from ..tensor_adapter.protocol import Shape
-from .examples import EXAMPLES, Place, on_host
+from ..tensor_adapter import register
+from .bounds import bounds_of, disagreements
+from .examples import EXAMPLES, Example, on_host
+from .guarded import GpuCopyAdapter, bits_of
 
-_GUARD = 4096
-_live: list["GpuCopy"] = []
+__all__ = ["EXAMPLES", "IDLE_CLUSTERS", "check", "compare", "main", "on_host"]
 
+Results = Mapping[str, np.ndarray]
 
-class GpuCopy:
-    """A NumPy array on the GPU, with the same strides. Round it and in its gaps lie 0xFF bytes, which read as NaN."""
-
-    def __init__(self, array: np.ndarray, guard: int = _GUARD) -> None:
-        span = array.itemsize + sum((n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True))
-        self._bytes = np.full(max(span, 1) + 2 * guard, 0xFF, np.uint8)
-        self.host = np.ndarray(array.shape, array.dtype, self._bytes, guard, array.strides)
-        self._raw = self.host.view(f"uint{8 * array.itemsize}")
-        self._raw[...] = array.view(self._raw.dtype)
-        self._start = int(device.checked(driver.cuMemAlloc(self._bytes.size)))
-        self.address = self._start + guard
-        device.checked(driver.cuMemcpyHtoD(self._start, self._bytes.ctypes.data, self._bytes.size))
-        _live.append(self)
-
-    def download(self) -> np.ndarray:
-        device.checked(driver.cuMemcpyDtoH(self._bytes.ctypes.data, self._start, self._bytes.size))
-        return self.host.copy()
-
-    def release(self) -> bool:
-        """Frees it, and tells whether the bytes round it were left alone."""
-        self.download()
-        device.checked(driver.cuMemFree(self._start))
-        self._raw[...] = np.iinfo(self._raw.dtype).max
-        return bool((self._bytes == 0xFF).all())
+IDLE_CLUSTERS = "CUDNNFE_CLUSTER_OVERLAP_MARGIN"
+# Each run's name, and the clusters that it leaves idle. One cluster always works. If it is alone it takes every tile,
+# so that its accumulators take turns and every barrier changes phase.
+_GRIDS = {"the whole GPU": 0, "one cluster": 1000}
+_REPEATS = 3  # On each grid.
+_MARGIN_STEPS = 6  # A margin is sought within this many halvings or doublings of the allowance.
 
 
-class GpuCopyAdapter(TensorAdapter):
-    name = "verify"
-
-    def __init__(self, index: int, guard: int = _GUARD) -> None:
-        self._device, self._guard = Device("cuda", index), guard
-
-    def matches(self, tensor: Any) -> bool:
-        return isinstance(tensor, GpuCopy)
-
-    def describe(self, tensor: Any) -> ArrayInfo:
-        return _numpy().describe(tensor.host)._replace(device=self._device, aligned=True)
-
-    def address(self, tensor: Any) -> int:
-        return tensor.address
-
-    def allocator(self, dtype: str, shape: Shape, strides: Shape, device: Device) -> Callable[[], Any]:
-        def poisoned() -> GpuCopy:
-            array = _numpy().allocator(U8 if dtype == FP4 else dtype, shape, strides, device)()
-            array.view(f"uint{8 * array.itemsize}")[...] = 2 ** (8 * array.itemsize) - 1
-            return GpuCopy(array, self._guard)
-
-        return poisoned
-
-    def place(self, array: Any) -> GpuCopy:
-        if isinstance(array, list):
-            array = np.array([self.place(target).address for target in array], np.int64)
-        return GpuCopy(array, self._guard)
-
-    def run(self, example: Callable[[Place], dict[str, Any]]) -> dict[str, np.ndarray]:
-        """Downloads the results, and checks the guard bytes of every array, temporaries included."""
-        try:
-            found = {key: x.download() for key, x in example(self.place).items() if x is not None}
-        finally:
-            overrun = [array.host.shape for array in _live if not array.release()]
-            _live.clear()
-        if overrun:
-            raise MemoryError(f"bytes were written outside arrays of shapes {overrun}")
-        return found
+def compare(found: Results, wanted: Mapping[str, Any]) -> int:
+    """Prints a line for each result that is out of its bounds. Returns an exit status."""
+    problems = disagreements(found, wanted)
+    for name, problem in problems.items():
+        print(f"wrong numbers in {name}: {problem}")
+    return 1 if problems else 0
 
 
-def _numpy() -> TensorAdapter:
-    adapter = adapter_for(np.empty(0))
-    assert adapter
-    return adapter
+def _compare_bits(found: Results, first: Results, run: str) -> int:
+    for name, array in first.items():
+        if differing := np.count_nonzero(bits_of(found[name]) != bits_of(array)):
+            print(f"{name} does not repeat: {differing} of {array.size} elements changed in {run}")
+            return 1
+    return 0
 
 
-def disagreement(found: np.ndarray, wanted: np.ndarray) -> str | None:
-    """Narrow types are compared as bytes, of which a few may fall either side of a rounding boundary."""
-    if BITS[wanted.dtype.name] == 8:
-        differing = np.count_nonzero(found.view(np.uint8) != wanted.view(np.uint8))
-        return f"{differing} of {found.size} bytes differ" if differing > 0.01 * found.size + 2 else None
-    a, b = found.astype(np.float64), wanted.astype(np.float64)
-    scale = math.sqrt(np.sum(b[np.isfinite(b)] ** 2) / (np.count_nonzero(b) or 1))
-    wrong = ~np.isclose(a, b, rtol=0.02, atol=0.02 * scale)
-    return f"{wrong.sum()} of {wrong.size} elements differ" if wrong.any() else None
+def _margin(example: Example, found: Results, passed: bool) -> str:
+    """How much of the allowed error the results use, to a power of two.
+
+    Their distance from the bounds cannot tell, since rounding puts most results on one end of their range.
+    """
+    if passed:
+        used = 1.0
+        while used > 2.0**-_MARGIN_STEPS and not disagreements(found, bounds_of(example, used / 2)):
+            used /= 2
+        return f"within {'all' if used == 1 else f'1/{1 / used:g}'} of the allowed error"
+    for step in range(1, _MARGIN_STEPS + 1):
+        if not disagreements(found, bounds_of(example, 2**step)):
+            return f"within {2**step} times the allowed error"
+    return f"beyond {2**_MARGIN_STEPS} times the allowed error"
 
 
-def compare(found: dict[str, Any], wanted: dict[str, Any]) -> int:
-    problems = {key: disagreement(found[key], x) for key, x in wanted.items() if x is not None}
-    for key, problem in problems.items():
-        if problem:
-            print(f"wrong numbers in {key}: {problem}")
-    return int(any(problems.values()))
+def check(example: Example, run: Callable[[], Results], margins: bool = False) -> int:
+    """`run` gives the example's results on the GPU. They must lie in their bounds, and repeat on every grid."""
+    first = None
+    for grid, idle_clusters in _GRIDS.items():
+        for repeat in range(1, _REPEATS + 1):
+            with mock.patch.dict(os.environ, {IDLE_CLUSTERS: str(idle_clusters)}):
+                found = run()
+            if first is None:
+                first = found
+                status = compare(found, bounds_of(example))
+                if margins:
+                    print(_margin(example, found, passed=status == 0))
+            else:
+                status = _compare_bits(found, first, f"run {repeat} on {grid}")
+            if status:
+                return status
+    return 0
 
 
-def main(label: str, index: int) -> int:
-    register(adapter := GpuCopyAdapter(index))
+def main(label: str, index: int, margins: bool = False) -> int:
+    """Checks one example on GPU `index`. Returns an exit status."""
+    adapter = GpuCopyAdapter(index)
+    register(adapter)
     with device.current(index):
-        found = adapter.run(EXAMPLES[label])
-    return compare(found, EXAMPLES[label](on_host))
+        return check(EXAMPLES[label], partial(adapter.run, EXAMPLES[label]), margins)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], int(sys.argv[2])))
+    sys.exit(main(sys.argv[1], int(sys.argv[2]), "--margins" in sys.argv[3:]))

@@ -18,8 +18,8 @@ _BLOCK_ROWS = 2048  # Bounds the temporaries.
 def run_fused(step: FusedStep, memory: Memory, scalars: Mapping[str, float]) -> None:
     """Evaluates the step, and writes its results."""
     problem = step.problem
-    depths = _spans(problem, memory, problem.depth) if problem.kind == "ragged_depth" else None
-    for group_rows in _groups(problem, memory):
+    depths = group_spans(problem, memory, problem.depth) if problem.kind == "ragged_depth" else None
+    for group_rows in rows_of_groups(problem, memory):
         group = group_rows.group
         product = _Product(step, memory, group, depths[group] if depths else None)
         column_sums: dict[Sink, np.ndarray] = {}
@@ -28,11 +28,8 @@ def run_fused(step: FusedStep, memory: Memory, scalars: Mapping[str, float]) -> 
             operations = Operations(step, memory, scalars, rows, product.of(rows))
             results = list(step.formula.evaluate(operations))  # All first, as a store may overwrite an input.
             for sink, values in results:
-                _deliver(sink, np.broadcast_to(values, operations.shape)[: operations.height], operations, column_sums)
-        for sink, total in column_sums.items():
-            view = step.views[sink.tensor]
-            first_row = Rows(0, 1, group, group_start=0, group_end=1)
-            _update(memory, view, first_row, operations.columns(sink.part, view.shape[1]), np.add, total)
+                deliver(sink, np.broadcast_to(values, operations.shape)[: operations.height], operations, column_sums)
+        add_column_sums(operations, column_sums)
 
 
 class _Product:
@@ -60,7 +57,7 @@ class _Product:
         return (a @ self._b.T).astype(F32)
 
 
-def _spans(problem: Problem, memory: Memory, length: int) -> list[tuple[int, int]]:
+def group_spans(problem: Problem, memory: Memory, length: int) -> list[tuple[int, int]]:
     """Where each group starts and ends. Wrong offsets are clamped, as on the GPU."""
     assert problem.ends
     stored = memory.flat(problem.ends, I32, problem.groups + 1 if problem.has_start else problem.groups)
@@ -68,10 +65,10 @@ def _spans(problem: Problem, memory: Memory, length: int) -> list[tuple[int, int
     return list(pairwise(bounds if problem.has_start else [0, *bounds]))
 
 
-def _groups(problem: Problem, memory: Memory) -> Iterator[Rows]:
+def rows_of_groups(problem: Problem, memory: Memory) -> Iterator[Rows]:
     """The rows of each group that has any."""
     if problem.kind == "ragged_rows":
-        spans = _spans(problem, memory, problem.rows)
+        spans = group_spans(problem, memory, problem.rows)
     else:
         spans = [(0, problem.rows)] * problem.groups
     for group, (start, end) in enumerate(spans):
@@ -79,7 +76,8 @@ def _groups(problem: Problem, memory: Memory) -> Iterator[Rows]:
             yield Rows(start, end, group, start, end)
 
 
-def _deliver(sink: Sink, values: np.ndarray, operations: Operations, column_sums: dict[Sink, np.ndarray]) -> None:
+def deliver(sink: Sink, values: np.ndarray, operations: Operations, column_sums: dict[Sink, np.ndarray]) -> None:
+    """Writes one result of a block of rows. Column sums are gathered in `column_sums` until the group ends."""
     memory = operations.memory
     rows = operations.rows
     view = operations.step.views[sink.tensor]
@@ -95,6 +93,14 @@ def _deliver(sink: Sink, values: np.ndarray, operations: Operations, column_sums
         memory.write(view, rows, columns, values * operands.poison(view, rows))
     else:
         column_sums[sink] = column_sums.get(sink, 0) + values.sum(0, F64, keepdims=True)
+
+
+def add_column_sums(operations: Operations, column_sums: dict[Sink, np.ndarray]) -> None:
+    """Adds what `deliver` has gathered over a group to that group's vectors."""
+    first_row = Rows(0, 1, operations.rows.group, group_start=0, group_end=1)
+    for sink, total in column_sums.items():
+        view = operations.step.views[sink.tensor]
+        _update(operations.memory, view, first_row, operations.columns(sink.part, view.shape[1]), np.add, total)
 
 
 def _update(memory: Memory, view: View, rows: Rows, columns: np.ndarray, combine: np.ufunc, new: np.ndarray) -> None:
