@@ -16,13 +16,16 @@ SHORT_BURSTS = {"rounds": 3, "burst_ms": 120.0}
 
 
 def assert_close(what: str, a: torch.Tensor, b: torch.Tensor) -> None:
-    a, b = a.squeeze(), b.squeeze()
+    a = a.squeeze()
+    b = b.squeeze()
     error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (a - b, b))
     if a.shape != b.shape or not error < 2e-2 * size:
         raise AssertionError(f"{what} differs from ours by {error / size:.3g}")
 
 
 class Entrant(NamedTuple):
+    """One way of doing a contest's work."""
+
     run: timing.Run
     # Its results in one agreed layout. None for a yardstick, which does other work and is no peer.
     comparable: Callable[[Any], Sequence[torch.Tensor]] | None = tuple
@@ -30,6 +33,8 @@ class Entrant(NamedTuple):
 
 @dataclass
 class Contest:
+    """The entrants of one row of a table, and how to time them."""
+
     flops: float
     entrants: dict[str, Entrant]
     timer: Callable[[timing.Run, int, bool], float] = timing.by_events
@@ -46,10 +51,13 @@ class Contest:
 
         ours = results(self.entrants[OURS])
         for name, entrant in self.entrants.items():
-            for index, (a, b) in enumerate(zip(ours, results(entrant), strict=True) if entrant.comparable else ()):
+            if entrant.comparable is None:
+                continue
+            for index, (a, b) in enumerate(zip(ours, results(entrant), strict=True)):
                 assert_close(f"result {index} of {name}", a, b)
 
     def measure(self, flush: bool) -> dict[str, float]:
+        """The milliseconds of each entrant. With `flush`, every call starts with L2 emptied."""
         self.check_agreement()
         runs = {name: entrant.run for name, entrant in self.entrants.items()}
         if self.heating_ms and not flush:

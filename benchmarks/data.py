@@ -12,6 +12,8 @@ RUNS = {"halves": None, "pairs": 1, "blocks32": 32}
 
 @dataclass
 class Workload:
+    """The sizes of one layer. `rows` counts routed rows, and a dense layer has no experts."""
+
     name: str
     rows: int
     hidden: int
@@ -85,15 +87,15 @@ class Workload:
 
     @cached_property
     def w_up(self) -> torch.Tensor:
-        return self.normal(
-            *[self.experts][: bool(self.experts)], 2 * self.intermediate, self.hidden, scale=self.hidden**-0.5
-        )
+        return self._weight(2 * self.intermediate, self.hidden)
 
     @cached_property
     def w_down(self) -> torch.Tensor:
-        return self.normal(
-            *[self.experts][: bool(self.experts)], self.hidden, self.intermediate, scale=self.intermediate**-0.5
-        )
+        return self._weight(self.hidden, self.intermediate)
+
+    def _weight(self, n: int, k: int) -> torch.Tensor:
+        shape = (self.experts, n, k) if self.experts else (n, k)
+        return self.normal(*shape, scale=k**-0.5)
 
 
 def from_halves(x: torch.Tensor, layout: str, axis: int) -> torch.Tensor:
@@ -102,9 +104,11 @@ def from_halves(x: torch.Tensor, layout: str, axis: int) -> torch.Tensor:
 
 
 def to_halves(x: torch.Tensor, layout: str, axis: int) -> torch.Tensor:
+    """The inverse of `from_halves`."""
     return x.unflatten(axis, (-1, 2, RUNS[layout])).transpose(axis - 2, axis - 1).flatten(axis - 2, axis)
 
 
 def load(*families: str, device: str = "cuda") -> list[Workload]:
+    """The workloads of these families of `workloads.json`."""
     table = json.loads(Path(__file__).with_name("workloads.json").read_text())
     return [Workload(**entry, device=device) for family in families for entry in table[family]]

@@ -31,10 +31,6 @@ def custom(w: Workload) -> Contest:
     return Contest(2 * w.unit_flops, entrants)
 
 
-def spline_workloads() -> list[Workload]:
-    return [Workload(name, 192, 0, 0) for name in ("linear-pull", "linear-pull-backward", "cubic-pull")]
-
-
 def splines(w: Workload) -> Contest:
     """One channel in a cube of `rows` voxels a side, smoothly moved by up to four voxels."""
     line = torch.arange(float(w.rows), device=w.device)
@@ -45,12 +41,15 @@ def splines(w: Workload) -> Contest:
         import cupy
         from cupyx.scipy.ndimage import map_coordinates
 
-        volume, places = cupy.from_dlpack(field[..., 0]), cupy.from_dlpack(grid.movedim(-1, 0).contiguous())
+        volume = cupy.from_dlpack(field[..., 0])
+        places = cupy.from_dlpack(grid.movedim(-1, 0).contiguous())
         ours = Entrant(lambda: [pushpull.pull(field, grid, spline=3, bound="dct1")])
         peer = partial(map_coordinates, volume, places, order=3, mode="mirror", prefilter=False)
         return Contest(0, {OURS: ours, "CuPy": Entrant(peer, lambda result: [torch.from_dlpack(result)])})
-    options, per_voxel = {"spline": 1, "bound": "zero"}, 2 / (w.rows - 1)
-    volume, unit = field[None, None, ..., 0], (grid * per_voxel - 1).flip(-1)[None]
+    options = {"spline": 1, "bound": "zero"}
+    per_voxel = 2 / (w.rows - 1)
+    volume = field[None, None, ..., 0]
+    unit = (grid * per_voxel - 1).flip(-1)[None]
     if w.name == "linear-pull":
         ours = Entrant(lambda: [pushpull.pull(field, grid, **options)])
         peer = Entrant(lambda: [grid_sample(volume, unit, align_corners=True)])

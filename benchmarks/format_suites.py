@@ -60,8 +60,11 @@ def _activate(pre):
 
 
 def fp8(w: Workload) -> Contest:
-    x, weights = w.x.to(torch.float8_e4m3fn), (w.w_up * 16).to(torch.float8_e4m3fn)
-    one, sixteenth, activate = torch.ones((), device="cuda"), torch.full((), 1 / 16, device="cuda"), compiled(_activate)
+    x = w.x.to(torch.float8_e4m3fn)
+    weights = (w.w_up * 16).to(torch.float8_e4m3fn)
+    one = torch.ones((), device="cuda")
+    sixteenth = torch.full((), 1 / 16, device="cuda")
+    activate = compiled(_activate)
     ours = _swiglu(w, x[..., None], from_halves(weights, "blocks32", -2)[..., None], alpha=1 / 16)
 
     def peer(fast: bool):

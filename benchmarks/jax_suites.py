@@ -68,9 +68,8 @@ def forward(w: Workload) -> Contest:
         return to_halves(pre, "blocks32", -1).roll(0 if w.experts else w.intermediate, 1), activation
 
     def grouped(x, weights, ends, alpha, prob):
-        return fusemm.grouped_gemm_glu_jax_sm100(x, ends, alpha, weights, 2 * w.intermediate, prob, generate_c=True)[
-            ::-1
-        ]
+        results = fusemm.grouped_gemm_glu_jax_sm100(x, ends, alpha, weights, 2 * w.intermediate, prob, generate_c=True)
+        return results[::-1]  # The pre-activation first, as the dense fusion has it.
 
     if w.experts:
         ones = torch.ones_like(w.prob)
@@ -86,7 +85,8 @@ def forward(w: Workload) -> Contest:
 
 
 def ragged_dot(w: Workload) -> Contest:
-    operands, rivals = _ragged_operands(w), {OURS: fusemm.jax.ragged_dot, "Pallas": _best_pallas(w)}
+    operands = _ragged_operands(w)
+    rivals = {OURS: fusemm.jax.ragged_dot, "Pallas": _best_pallas(w)}
     return Contest(2 * w.unit_flops, {name: _entrant(f, *operands) for name, f in rivals.items()}, timing.by_clock)
 
 

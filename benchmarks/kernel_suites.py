@@ -64,8 +64,10 @@ def _our_forward(w: Workload):
 
 
 def forward(w: Workload) -> Contest:
-    ends, (ours, in_halves) = w.ends if w.experts else None, _our_forward(w)
-    paired, offsets = from_halves(w.w_up, "pairs", -2), w.offsets if w.experts else None
+    ends = w.ends if w.experts else None
+    ours, in_halves = _our_forward(w)
+    paired = from_halves(w.w_up, "pairs", -2)
+    offsets = w.offsets if w.experts else None
     return Contest(
         2 * w.unit_flops,
         {
@@ -89,7 +91,8 @@ def DGLU_WITH_ACTIVATION(call: Call) -> None:
     """QuACK's dSwiGLU always stores the activation too, so ours is given that store, as it is in the MoE layer."""
     e, _ = grouped_product(call, HALF, gated=True, backward=True)
     gate, up = e.split(e.tile("c_tensor", HALF, wide=True))
-    f, prob = silu_curve(gate), e.per_row("prob_tensor")
+    f = silu_curve(gate)
+    prob = e.per_row("prob_tensor")
     store_result(e, "d_row_tensor", BF16, e.join(e.acc * prob * (f.slope * up), e.acc * prob * f.value))
     store_result(e, "activation", BF16, f.value * up * prob)
     e.add_row_sums(dprob_view(e), e.acc * (f.value * up))
@@ -101,14 +104,17 @@ def dglu_arguments(w: Workload, pre) -> dict:
 
 
 def _dswiglu(dy, w_down, pre, prob, ends):
-    incoming, (gate, up) = grouped_mm(dy, w_down, offs=ends).float(), pre.float().chunk(2, -1)
-    s, weighted = gate.sigmoid(), incoming * prob[:, None]
+    incoming = grouped_mm(dy, w_down, offs=ends).float()
+    gate, up = pre.float().chunk(2, -1)
+    s = gate.sigmoid()
+    weighted = incoming * prob[:, None]
     gradient = torch.cat([weighted * up * s * (1 + gate * (1 - s)), weighted * gate * s], -1)
     return gradient.to(dy.dtype), (gate * s * up * prob[:, None]).to(dy.dtype), (incoming * gate * s * up).sum(-1)
 
 
 def dglu(w: Workload) -> Contest:
-    arguments, ones = dglu_arguments(w, from_halves(w.pre, "blocks32", -1)), torch.ones(w.experts, device="cuda")
+    arguments = dglu_arguments(w, from_halves(w.pre, "blocks32", -1))
+    ones = torch.ones(w.experts, device="cuda")
     operands = w.dy, w.w_down, from_halves(w.pre, "pairs", -1), w.prob, w.offsets
     wrapper = partial(
         fusemm.grouped_gemm_dglu_wrapper_sm100,

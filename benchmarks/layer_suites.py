@@ -1,6 +1,5 @@
-"""Whole layers, forward and backward, and the host's cost of a call."""
+"""Whole layers, forward and backward."""
 
-import time
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +10,7 @@ import fusemm
 
 from . import quack_peer as quack
 from . import timing
-from .contest import HOST_BOUND, OURS, SUSTAINED, Contest, Entrant
+from .contest import OURS, SUSTAINED, Contest, Entrant
 from .data import Workload, from_halves, to_halves
 from .kernel_suites import compiled
 
@@ -38,6 +37,7 @@ def _mlp_inputs(w: Workload):
 
 
 def mlp(w: Workload) -> Contest:
+    """A training step against the compiled formula."""
     inputs = _mlp_inputs(w)
     layers = {OURS: fusemm.mlp, "torch.compile": compiled(_plain_mlp)}
     return Contest(
@@ -48,7 +48,8 @@ def mlp(w: Workload) -> Contest:
 def moe_inputs(w: Workload):
     """The incoming gradient, and the arguments of `fusemm.moe`."""
     tokens = w.rows // w.top_k
-    x, weights = w.normal(tokens, w.hidden), w.prob.view(tokens, -1).bfloat16()
+    x = w.normal(tokens, w.hidden)
+    weights = w.prob.view(tokens, -1).bfloat16()
     return w.normal(tokens, w.hidden), (
         *(t.requires_grad_() for t in (x, w.w_up, w.w_down)),
         w.choices,
@@ -100,15 +101,20 @@ def _quack_step(config, dy, x, w_up, w_down, ids, weights):
     return y, _combine(quack.rows_gemm(config("dx"), dpre, w_up, offsets), places), d_up, d_down, dprob[places]
 
 
+def _with_w_up_gradient_in_halves(results):
+    y, dx, d_up, *others = results
+    return y, dx, to_halves(d_up, "pairs", -2), *others
+
+
 def moe(w: Workload) -> Contest:
-    (dy, inputs), theirs = moe_inputs(w), _transformers_experts(w)
+    """A training step, routing included, against transformers' experts and a layer built from QuACK's kernels."""
+    dy, inputs = moe_inputs(w)
+    theirs = _transformers_experts(w)
     x, w_up, *rest = (t.detach() for t in inputs)
     operands = dy, x, from_halves(w_up, "pairs", -2), *rest
     layers = {OURS: fusemm.moe, "transformers, compiled": theirs}
     entrants = {name: Entrant(partial(training_step, layer, dy, *inputs)) for name, layer in layers.items()}
-    entrants |= quack.entrants(
-        lambda best: _quack_step(best, *operands), lambda r: (*r[:2], to_halves(r[2], "pairs", -2), *r[3:]), w
-    )
+    entrants |= quack.entrants(lambda best: _quack_step(best, *operands), _with_w_up_gradient_in_halves, w)
     for entrant in entrants.values():
         entrant.run()
     held = {name: held_mib(layer, *inputs) for name, layer in layers.items()}
@@ -117,8 +123,10 @@ def moe(w: Workload) -> Contest:
 
 
 def published(w: Workload) -> Contest:
+    """A training step alone, with the rate of each pass."""
     dy, inputs = moe_inputs(w)
-    y, leaves = fusemm.moe(*inputs), [x for x in inputs if x.requires_grad]
+    y = fusemm.moe(*inputs)
+    leaves = [x for x in inputs if x.requires_grad]
     passes = {
         "forward": partial(fusemm.moe, *inputs),
         "backward": partial(torch.autograd.grad, y, leaves, dy, retain_graph=True),
@@ -132,7 +140,8 @@ def published(w: Workload) -> Contest:
 
 def growth(w: Workload) -> Contest:
     """A training step at ten times the rows. Its peak memory leaves out the inputs."""
-    runs, peaks = {}, {}
+    runs = {}
+    peaks = {}
     for name, sized in ((OURS, replace(w)), ("tenfold", replace(w, rows=10 * w.rows))):
         dy, inputs = moe_inputs(sized) if w.experts else (sized.dy, _mlp_inputs(sized))
         runs[name] = partial(training_step, fusemm.moe if w.experts else fusemm.mlp, dy, *inputs)
@@ -146,37 +155,3 @@ def growth(w: Workload) -> Contest:
 
     entrants = {OURS: Entrant(runs[OURS], lambda result: []), "tenfold": Entrant(runs["tenfold"], None)}
     return Contest(9 * w.unit_flops, entrants, derive=derive)
-
-
-def growth_workloads() -> list[Workload]:
-    return [Workload("qwen3-1.7b", 8192, 2048, 6144), Workload("qwen3-30b-a3b", 65536, 2048, 768, experts=128, top_k=8)]
-
-
-def _host_time(run, count: int, flush: bool) -> float:
-    """Milliseconds until a call returns. The queue never fills, and any synchronisation raises."""
-    torch.cuda.synchronize()
-    torch.cuda.set_sync_debug_mode("error")
-    start = time.perf_counter()
-    for _ in range(count):
-        run()
-    elapsed = time.perf_counter() - start
-    torch.cuda.set_sync_debug_mode("default")
-    return elapsed * 1e3 / count
-
-
-def host(w: Workload) -> Contest:
-    x, weight, a, b = w.x, w.w_up[0].T, w.x[..., None], w.w_up.permute(1, 2, 0)
-    one_b, ends, alpha, prob = b[..., :1], w.ends, w.prob[: w.experts], w.prob[:, None, None]
-
-    def dense():
-        return fusemm.gemm_swiglu_wrapper_sm100(a, one_b)
-
-    def grouped():
-        return fusemm.grouped_gemm_glu_wrapper_sm100(a, None, ends, alpha, b, prob_tensor=prob, generate_c=True)
-
-    ours = Entrant(dense if w.name.startswith("gemm_swiglu") else grouped, lambda result: [])
-    return Contest(0, {OURS: ours, "torch.mm": Entrant(lambda: torch.mm(x, weight), None)}, _host_time, **HOST_BOUND)
-
-
-def host_workloads() -> list[Workload]:
-    return [Workload(name, 2048, 2048, 1024, experts=8) for name in ("gemm_swiglu_wrapper", "grouped_gemm_glu_wrapper")]

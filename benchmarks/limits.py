@@ -18,7 +18,8 @@ class Limits(NamedTuple):
 
 @cache
 def measure() -> Limits:
-    square, block = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda"), torch.zeros(2, 2**29, device="cuda")
+    square = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    block = torch.zeros(2, 2**29, device="cuda")
     runs = {
         "product": partial(torch.mm, square, square.T),
         "read": block.sum,

@@ -10,12 +10,8 @@ import fusemm
 from .contest import HOST_BOUND, OURS, Contest, Entrant
 from .data import Workload
 
-SEQUENCE, CONTEXT = 4096, 512
-
-
-def workloads() -> list[Workload]:
-    tokens = {"train": 8192, "train-compiled": 8192, "batch-1-decode": 1, "batch-32-decode": 32}
-    return [Workload(name, count * 8, 2048, 768, experts=128, top_k=8) for name, count in tokens.items()]
+SEQUENCE = 4096
+CONTEXT = 512
 
 
 def _models(w: Workload, implementations: list[str]) -> dict:
@@ -64,9 +60,11 @@ def _decode(model, x, cache):
 
 
 def model(w: Workload) -> Contest:
+    """A training step, or the decoding of one token for each sequence."""
     tokens = w.rows // w.top_k
     # At 8,192 tokens "batched_mm" needs hundreds of GiB, and "eager" loops over the experts on the host.
-    models = _models(w, [OURS, "grouped_mm", *["batched_mm"] * w.decode])
+    peers = ["grouped_mm", "batched_mm"] if w.decode else ["grouped_mm"]
+    models = _models(w, [OURS, *peers])
     if w.decode:
         with torch.no_grad():
             cache = models[OURS](inputs_embeds=w.normal(tokens, CONTEXT, w.hidden), use_cache=True).past_key_values
@@ -74,8 +72,10 @@ def model(w: Workload) -> Contest:
         runs = {name: partial(_decode, model, x, cache) for name, model in models.items()}
     else:
         x, dy = (w.normal(tokens // SEQUENCE, SEQUENCE, w.hidden) for _ in range(2))
-        for layer in (layer for model in models.values() for layer in model.layers if "compiled" in w.name):
-            layer.compile(dynamic=False)
+        if "compiled" in w.name:
+            for model in models.values():
+                for layer in model.layers:
+                    layer.compile(dynamic=False)
         runs = {name: partial(_train, model, x.requires_grad_(), dy) for name, model in models.items()}
     # Rounding flips near ties in later routers, so agreement is checked on the first layer's experts.
     entrants = {

@@ -83,7 +83,8 @@ def _calls(w: Workload):
     calls = {"act": partial(act, x=w.x, w_up=w.w_up, offsets=w.offsets)}
     if w.decode:
         return calls
-    tokens, hidden = w.rows // w.top_k, w.pre[:, : w.intermediate].contiguous()
+    tokens = w.rows // w.top_k
+    hidden = w.pre[:, : w.intermediate].contiguous()
     sources = (w.choices.flatten().argsort(stable=True) // w.top_k).int()
     backward = partial(dact, w_down=w.w_down, pre=w.pre, prob=w.prob, offsets=w.offsets)
     return calls | {
@@ -142,7 +143,9 @@ def search() -> None:
         for choice in SPACE
         if not (kernel.startswith("gather") and choice[4] > 1) and not (kernel.endswith("act") and choice[1] % 32)
     ]
-    jobs, winners, workloads = compile_all(jobs), {}, data.load("dense", "grouped")
+    jobs = compile_all(jobs)
+    winners = {}
+    workloads = data.load("dense", "grouped")
     while workloads:
         w = workloads.pop(0)
         for kernel, call in _calls(w).items():

@@ -9,7 +9,9 @@ import fusemm
 from fusemm.runtime import device
 
 rng = np.random.default_rng(0)
-tokens, hidden, intermediate = 512, 1024, 3072
+tokens = 512
+hidden = 1024
+intermediate = 3072
 x = rng.standard_normal((tokens, hidden)).astype(ml_dtypes.bfloat16)
 w = (rng.standard_normal((2 * intermediate, hidden)) / hidden**0.5).astype(ml_dtypes.bfloat16)  # Gate, then up.
 
@@ -38,7 +40,8 @@ def sees_gpu(framework):
 
 installed = [name for name in ("torch", "jax") if find_spec(name)]
 framework = next(filter(sees_gpu, installed), None)
-on_gpu, framework = framework is not None, framework or next(iter(installed), "numpy")
+on_gpu = framework is not None
+framework = framework or next(iter(installed), "numpy")
 run = {"torch": in_torch, "jax": in_jax, "numpy": lambda on_gpu: fusemm.linear(x, w, activation="swiglu")}[framework]
 y = run(on_gpu).astype(np.float64)
 

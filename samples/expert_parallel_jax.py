@@ -8,8 +8,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 import fusemm
 
 jax.config.update("jax_num_cpu_devices", 4)
-mesh, split = jax.sharding.Mesh(jax.devices(), ("experts",)), PartitionSpec("experts")
-tokens, hidden, inner, experts, top_k = 48 * mesh.size, 64, 32, 4 * mesh.size, 2
+mesh = jax.sharding.Mesh(jax.devices(), ("experts",))
+split = PartitionSpec("experts")
+tokens = 48 * mesh.size
+hidden = 64
+inner = 32
+experts = 4 * mesh.size
+top_k = 2
 shapes = (tokens, hidden), (experts, 2 * inner, hidden), (experts, hidden, inner), (tokens, experts)
 x, w_up, w_down, scores = (
     jax.random.normal(jax.random.key(i), shape, jnp.bfloat16) / 4 for i, shape in enumerate(shapes)

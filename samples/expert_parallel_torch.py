@@ -15,8 +15,12 @@ import fusemm
 on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
 dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
-rank, ranks = dist.get_rank(), dist.get_world_size()
-hidden, inner, experts, top_k = 64, 32, 4 * ranks, 2
+rank = dist.get_rank()
+ranks = dist.get_world_size()
+hidden = 64
+inner = 32
+experts = 4 * ranks
+top_k = 2
 
 torch.manual_seed(0)  # Every rank makes all experts only so as to check the result.
 w_up, w_down = (

@@ -19,12 +19,14 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import fusemm
 
-MODEL, LAYER = "HuggingFaceTB/SmolLM2-135M-Instruct", 5
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAYER = 5
 
 
 def download():
     """The layer's gate and up weights, and what reaches it when the model reads a sentence."""
-    model, seen = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16), []
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    seen = []
     mlp = model.model.layers[LAYER].mlp
     mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
     text = "A fused kernel keeps its intermediate values in registers, and so moves far less memory."
@@ -43,7 +45,9 @@ x, gate, up = (tensor.to(device) for tensor in layer.values())
 
 # The model's own module, stopped before its down projection.
 mlp = LlamaMLP(LlamaConfig(hidden_size=gate.shape[1], intermediate_size=len(gate), num_attention_heads=1))
-mlp.gate_proj.weight.data, mlp.up_proj.weight.data, mlp.down_proj = gate, up, torch.nn.Identity()
+mlp.gate_proj.weight.data = gate
+mlp.up_proj.weight.data = up
+mlp.down_proj = torch.nn.Identity()
 expected = mlp(x).detach().float()
 
 # This fusion wants up and gate in alternate blocks of 32 rows. `fusemm.linear` would take them as they are.

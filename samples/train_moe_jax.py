@@ -5,7 +5,10 @@ import jax.numpy as jnp
 
 import fusemm
 
-hidden, inner, experts, top_k = 32, 64, 4, 2
+hidden = 32
+inner = 64
+experts = 4
+top_k = 2
 shapes = {"router": (experts, hidden), "w_up": (experts, 2 * inner, hidden), "w_down": (experts, hidden, inner)}
 weights = {
     name: jax.random.normal(jax.random.key(seed), shape) / shape[-1] ** 0.5

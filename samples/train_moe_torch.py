@@ -5,7 +5,10 @@ import torch
 import fusemm
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-hidden, inner, experts, top_k = 32, 64, 4, 2
+hidden = 32
+inner = 64
+experts = 4
+top_k = 2
 torch.manual_seed(0)
 
 
@@ -21,7 +24,8 @@ class Mixture(torch.nn.Module):
         return fusemm.moe(x, self.w_up, self.w_down, ids, scores.softmax(-1))
 
 
-model, losses = Mixture().to(device), []
+model = Mixture().to(device)
+losses = []
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
 for _ in range(150):
     x = torch.randn(256, hidden, device=device)

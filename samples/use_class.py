@@ -5,7 +5,9 @@ import torch
 import fusemm
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-m, n, k = 256, 512, 128
+m = 256
+n = 512
+k = 128
 a = torch.randn(m, k, 1, dtype=torch.bfloat16, device=device)
 b = torch.randn(n, k, 1, dtype=torch.bfloat16, device=device) / k**0.5
 ab12 = torch.empty(m, n, 1, device=device)

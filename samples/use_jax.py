@@ -6,8 +6,11 @@ import numpy as np
 
 import fusemm
 
-sizes, n, k = np.array([100, 0, 37, 300]), 512, 128
-rows, experts = sizes.sum(), len(sizes)
+sizes = np.array([100, 0, 37, 300])
+n = 512
+k = 128
+rows = sizes.sum()
+experts = len(sizes)
 a = jax.random.normal(jax.random.key(0), (rows, k), jnp.bfloat16)
 weights = jax.random.normal(jax.random.key(1), (experts, n, k), jnp.bfloat16) / k**0.5
 

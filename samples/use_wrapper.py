@@ -5,8 +5,11 @@ import torch
 import fusemm
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-sizes, n, k = [100, 0, 37, 300], 512, 128
-rows, experts = sum(sizes), len(sizes)
+sizes = [100, 0, 37, 300]
+n = 512
+k = 128
+rows = sum(sizes)
+experts = len(sizes)
 a = torch.randn(rows, k, 1, dtype=torch.bfloat16, device=device)
 weights = torch.randn(experts, n, k, dtype=torch.bfloat16, device=device) / k**0.5
 prob = torch.rand(rows, 1, 1, device=device)
