@@ -1,4 +1,7 @@
-"""The vocabulary of formulas, for the catalogue and for `@fusemm.epilogue` alike. Nothing here knows a back end."""
+"""The vocabulary of formulas, for the catalogue and for `@fusemm.epilogue` alike. Nothing here knows a back end.
+
+Each operator and function means what it does in NumPy, in float32, or raises an error that names it.
+"""
 
 from .activations import gelu, gelu_tanh, relu, silu, squared_relu
 from .declarations import ColumnVector, GroupScalar, RowVector, Scalar, Tile, WideTile, amax, column_sum, row_sum

@@ -18,6 +18,7 @@ class Part(NamedTuple):
     side: int = 0
 
     def column(self, j: Any, columns: Any) -> Any:
+        """The tensor's column for the problem's column `j`, of `columns` in all."""
         if self.pairing == "runs":
             return j + (j & -RUN) + RUN * self.side
         return j + columns if self.side else j
@@ -28,6 +29,8 @@ class Part(NamedTuple):
 
 
 class Instruction(NamedTuple):
+    """An operation on the results of the earlier instructions with those numbers."""
+
     op: str
     inputs: tuple[int, ...]
     detail: Hashable
@@ -47,6 +50,8 @@ class Sink(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
+    """Instructions in the order in which they run, and the sinks of their results."""
+
     instructions: tuple[Instruction, ...]
     sinks: tuple[Sink, ...]
 
@@ -66,13 +71,16 @@ class Formula:
         return cls(tuple(numbers), sinks)
 
     def details(self, op: str) -> list[Any]:
+        """The detail of each instruction of that name."""
         return [instruction.detail for instruction in self.instructions if instruction.op == op]
 
     def tensors(self) -> list[str]:
+        """The names of the tensors that are read or written, each once."""
         names = [name for name, _ in self.details("load")] + [sink.tensor for sink in self.sinks]
         return list(dict.fromkeys(names))
 
     def sums(self) -> dict[str, Sink]:
+        """The sinks that add to a vector, by its name."""
         return {sink.tensor: sink for sink in self.sinks if sink.kind in ("row_sum", "column_sum")}
 
     def evaluate(self, operations: Any) -> Iterator[tuple[Sink, Any]]:

@@ -14,7 +14,8 @@ from .results import ANY_OUTPUT, store_amax, store_result
 def _define(call: Call) -> None:
     e, _ = dense_product(call, NARROW)
     store_result(e, "c_tensor", e.output_dtype("c_tensor", "c_dtype", ANY_OUTPUT, F32), e.acc)
-    store_amax(e, e.acc, (1, 1, 1), True, start=0.0 if call.flag("amax_from_zero") else float("-inf"))
+    start = 0.0 if call.flag("amax_from_zero") else float("-inf")
+    store_amax(e, e.acc, (1, 1, 1), in_wrapper=True, start=start)
     e.finish()
 
 
@@ -22,7 +23,11 @@ AMAX = Fusion(_define, "c_tensor", "amax_tensor")
 
 
 class GemmAmaxSm100(FusionAPI):
-    """`c = a @ b.T`, and `amax = max(amax, max |c|)` before rounding."""
+    """`c = a @ b.T`, and `amax = max(amax, max |c|)` before rounding.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `gemm_amax_wrapper_sm100` describes them,
+    and allocates the results itself.
+    """
 
     fusion = AMAX
 
@@ -51,6 +56,7 @@ class GemmAmaxSm100(FusionAPI):
         amax_tensor: Array,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -67,7 +73,15 @@ def gemm_amax_wrapper_sm100(
     sf_vec_size: int = 32,
     stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `GemmAmaxSm100` and computes them."""
+    """The block-scaled product `c = a @ b.T`, and its largest magnitude.
+
+    `a_tensor` is `(M, K, L)` and `b_tensor` `(N, K, L)`, in FP8 or FP4 with the block scales `sfa_tensor` and
+    `sfb_tensor`.
+
+    Returns:
+        c_tensor: `(M, N, L)`.
+        amax_tensor: `(1, 1, 1)`, the largest magnitude before rounding.
+    """
     return AMAX.wrap(locals())
 
 
@@ -82,5 +96,5 @@ def gemm_amax_jax_sm100(
     cluster_shape_mn: Pair | None = (1, 1),
     sf_vec_size: int = 32,
 ) -> tuple[Array, ...]:
-    """Returns `(c, amax)`."""
+    """`gemm_amax_wrapper_sm100` with cuDNN frontend's JAX signature. Returns `(c, amax)`; amax starts at 0."""
     return tuple(AMAX.wrap({**locals(), "amax_from_zero": True}))

@@ -20,11 +20,11 @@ _OUTPUTS = (*WIDE, *FP8)
 def _finish_with_d(e: Epilogue, y: Value, scaling: Scaling | None) -> None:
     dtype = e.output_dtype("d_tensor", "d_dtype", _OUTPUTS, BF16)
     if scaling and dtype in FP8:
-        quantizes(e, ["sfd_tensor"], True)
+        quantizes(e, ["sfd_tensor"], in_wrapper=True)
         store_quantized(e, "d_tensor", "sfd_tensor", dtype, y, scaling, COLUMNS, e.single("norm_const_tensor"))
     else:
         store_result(e, "d_tensor", dtype, y)
-    store_amax(e, y, (1,), input_dtype(e) == FP4 and dtype not in FP8)
+    store_amax(e, y, (1,), in_wrapper=input_dtype(e) == FP4 and dtype not in FP8)
     e.finish()
 
 
@@ -37,11 +37,11 @@ def _forward(call: Call) -> None:
 
 def _backward(call: Call) -> None:
     e, scaling = dense_product(call, NARROW)
-    activation, incoming = squared_relu(e.acc * e.scalar("alpha", 1.0)), e.tile("c_tensor", WIDE)
+    activation = squared_relu(e.acc * e.scalar("alpha", 1.0))
+    incoming = e.tile("c_tensor", WIDE)
     rows, _, batch = e.shape()
-    call.allocate(
-        "dprob_tensor", F32, (batch, rows, 1) if call.groups_first and batch > 1 else (rows, 1, batch), fill=0
-    )
+    dprob_shape = (batch, rows, 1) if call.groups_first and batch > 1 else (rows, 1, batch)
+    call.allocate("dprob_tensor", F32, dprob_shape, fill=0)
     e.add_row_sums(e.row_view("dprob_tensor"), activation.value * incoming)
     call.output("dprob_tensor")
     _finish_with_d(e, activation.slope * incoming * e.per_row("prob_tensor"), scaling)
@@ -52,7 +52,11 @@ DSRELU = Fusion(_backward, "d_tensor", "dprob_tensor", "amax_tensor", "sfd_tenso
 
 
 class GemmSreluSm100(FusionAPI):
-    """`c = alpha * a @ b.T` and `d = relu(c)^2 * prob`."""
+    """`c = alpha * a @ b.T` and `d = relu(c)^2 * prob`.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `gemm_srelu_wrapper_sm100` describes them,
+    and allocates the results itself.
+    """
 
     fusion = SRELU
 
@@ -92,6 +96,7 @@ class GemmSreluSm100(FusionAPI):
         alpha: float | None = None,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -113,7 +118,16 @@ def gemm_srelu_wrapper_sm100(
     vector_f32: bool = False,
     stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `GemmSreluSm100` and computes them."""
+    """The block-scaled product `c = alpha * a @ b.T`, and `d = relu(c)^2 * prob`.
+
+    `a_tensor` is `(M, K, L)` and `b_tensor` `(N, K, L)`, in FP8 or FP4 with the block scales `sfa_tensor` and
+    `sfb_tensor`. `prob_tensor` is `(M, 1, L)`.
+
+    Returns:
+        c_tensor, d_tensor: `(M, N, L)`.
+        amax_tensor: The largest magnitude of `d`, for FP4 inputs and a `d` that is not FP8.
+        sfd_tensor: The scales of an FP8 `d`, which needs `norm_const_tensor`.
+    """
     return SRELU.wrap(locals())
 
 
@@ -132,12 +146,16 @@ def gemm_srelu_jax_sm100(
     sf_vec_size: int = 16,
     vector_f32: bool = False,
 ) -> tuple[Array, ...]:
-    """Returns `(c, d)`."""
+    """`gemm_srelu_wrapper_sm100` with cuDNN frontend's JAX signature. Returns `(c, d)`."""
     return tuple(SRELU.wrap(locals()))[:2]
 
 
 class GemmDsreluSm100(FusionAPI):
-    """With `r = relu(alpha * a @ b.T)` and `c` the incoming gradient: `d = 2 r c prob`, and `dprob += sum(r^2 c)`."""
+    """With `r = relu(alpha * a @ b.T)` and `c` the incoming gradient: `d = 2 r c prob`, and `dprob += sum(r^2 c)`.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `gemm_dsrelu_wrapper_sm100` describes them,
+    and allocates the results itself.
+    """
 
     fusion = DSRELU
 
@@ -179,6 +197,7 @@ class GemmDsreluSm100(FusionAPI):
         alpha: float | None = None,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -200,7 +219,17 @@ def gemm_dsrelu_wrapper_sm100(
     vector_f32: bool = False,
     stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `GemmDsreluSm100`, `dprob` as zeros, and computes them."""
+    """The backward pass of `gemm_srelu`, which computes `r = relu(alpha * a @ b.T)` again.
+
+    `a_tensor` is `(M, K, L)` and `b_tensor` `(N, K, L)`, in FP8 or FP4 with the block scales `sfa_tensor` and
+    `sfb_tensor`. `c_tensor`, `(M, N, L)`, is the incoming gradient.
+
+    Returns:
+        d_tensor: `2 r c prob`, `(M, N, L)`.
+        dprob_tensor: Each row's sum of `r^2 c`, `(M, 1, L)`.
+        amax_tensor: The largest magnitude of `d`, for FP4 inputs and a `d` that is not FP8.
+        sfd_tensor: The scales of an FP8 `d`, which needs `norm_const_tensor`.
+    """
     return DSRELU.wrap(locals())
 
 
@@ -219,5 +248,5 @@ def gemm_dsrelu_jax_sm100(
     sf_vec_size: int = 16,
     vector_f32: bool = False,
 ) -> tuple[Array, ...]:
-    """Returns `(d, dprob)`."""
+    """`gemm_dsrelu_wrapper_sm100` with cuDNN frontend's JAX signature. Returns `(d, dprob)`."""
     return tuple(DSRELU.wrap(locals()))[:2]

@@ -4,19 +4,19 @@ import cutlass
 
 from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
-from ..formats.dtypes import BF16, E8M0, F16, F32, FP4, FP8, I8, U8, WIDE
+from ..formats.dtypes import BF16, E8M0, F16, F32, FP4, FP8, WIDE
 from ..formats.layouts import COLUMNS
 from ..formula.activations import silu
 from ..program.call import Call
 from .base import Fusion, FusionAPI, Pair
-from .products import NARROW, Scaling, dense_product, input_dtype
+from .products import E8M0_STORAGE, NARROW, Scaling, dense_product, input_dtype
 from .results import quantizes, store_amax, store_quantized, store_result
 
 
 def _define(call: Call) -> None:
     scaled = any(map(call.has, ("sfa_tensor", "sfb_tensor", "amax_tensor", "sfc_tensor", "norm_const_tensor")))
     if scaled:
-        call.array("sfa_tensor")
+        call.array("sfa_tensor")  # Each of the others needs it.
     e, scaling = dense_product(call, NARROW if scaled else (*WIDE, *FP8), scaled=scaled, gated=True)
     outputs = (*WIDE, *FP8) if scaled else WIDE
     z = e.acc * e.scalar("alpha", 1.0)
@@ -25,12 +25,12 @@ def _define(call: Call) -> None:
     store_result(e, "ab12_tensor", e.output_dtype("ab12_tensor", "ab12_dtype", outputs, F32), z)
     dtype = e.output_dtype("c_tensor", "c_dtype", outputs, F16)
     if scaling and dtype in FP8:
-        quantizes(e, ["sfc_tensor"], True)
-        mx = Scaling((E8M0, U8, I8), E8M0, scaling.block)
+        quantizes(e, ["sfc_tensor"], in_wrapper=True)
+        mx = Scaling(E8M0_STORAGE, E8M0, scaling.block)
         store_quantized(e, "c_tensor", "sfc_tensor", dtype, y, mx, COLUMNS, e.single("norm_const_tensor"))
     else:
         store_result(e, "c_tensor", dtype, y)
-    store_amax(e, y, (1, 1, 1), input_dtype(e) == FP4 and dtype == BF16)
+    store_amax(e, y, (1, 1, 1), in_wrapper=input_dtype(e) == FP4 and dtype == BF16)
     e.finish(tf32=True)
 
 
@@ -38,7 +38,11 @@ SWIGLU = Fusion(_define, "ab12_tensor", "c_tensor", "sfc_tensor", "amax_tensor")
 
 
 class GemmSwigluSm100(FusionAPI):
-    """`ab12 = alpha * a @ b.T` and `c = up * silu(gate)`. Only the `alpha` of `execute` counts."""
+    """`ab12 = alpha * a @ b.T` and `c = up * silu(gate)`. Only the `alpha` of `execute` counts.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `gemm_swiglu_wrapper_sm100` describes them,
+    and allocates the results itself.
+    """
 
     fusion = SWIGLU
 
@@ -77,6 +81,7 @@ class GemmSwigluSm100(FusionAPI):
         alpha: float = 1.0,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -98,7 +103,17 @@ def gemm_swiglu_wrapper_sm100(
     ab12_stages: int = 4,
     stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `GemmSwigluSm100` and computes them."""
+    """The product `ab12 = alpha * a @ b.T`, and `c = up * silu(gate)` of its columns.
+
+    `a_tensor` is `(M, K, L)` and `b_tensor` `(N, K, L)`, block-scaled if `sfa_tensor` and `sfb_tensor` are given. Up
+    and gate alternate in runs of 32 columns, up first.
+
+    Returns:
+        ab12_tensor: `(M, N, L)`.
+        c_tensor: `(M, N / 2, L)`.
+        sfc_tensor: The scales of an FP8 `c`, which needs `norm_const_tensor`.
+        amax_tensor: The largest magnitude of a bfloat16 `c` from FP4 inputs.
+    """
     return SWIGLU.wrap(locals())
 
 
@@ -117,6 +132,6 @@ def gemm_swiglu_jax_sm100(
     vector_f32: bool = False,
     ab12_stages: int = 4,
 ) -> tuple[Array, Array]:
-    """Returns `(ab12, c)`."""
+    """`gemm_swiglu_wrapper_sm100` with cuDNN frontend's JAX signature. Returns `(ab12, c)`."""
     result = SWIGLU.wrap(locals())
     return result["ab12_tensor"], result["c_tensor"]

@@ -27,20 +27,22 @@ KEYS = (
 
 def _define(call: Call, inputs: tuple[str, ...]) -> None:
     e, scaling = grouped_product(call, inputs, gated=True, backward=True)
-    name = call.choice("act_func", [f"d{name}" for name in GATED], "dswiglu")[1:]
-    saved, beta = e.tile("c_tensor", SAVED, wide=True), e.per_group("beta_tensor", 1.0)
-    f, h = gate_factors(e, name, saved if scaling and name == "geglu" else saved * beta)
+    name = call.choice("act_func", [f"d{name}" for name in GATED], "dswiglu").removeprefix("d")
+    saved = e.tile("c_tensor", SAVED, wide=True)
+    beta = e.per_group("beta_tensor", 1.0)
+    ignores_beta = scaling and name == "geglu"  # As in cuDNN frontend.
+    of_gate, of_up = gate_factors(e, name, saved if ignores_beta else saved * beta)
     alpha = e.per_group("alpha_tensor")
     incoming = e.acc * (alpha * alpha)
     weighted = incoming * e.per_row("prob_tensor", 1.0)
-    y = e.join(weighted * f.slope * h.value, weighted * f.value * h.slope)
+    gradient = e.join(weighted * of_gate.slope * of_up.value, weighted * of_gate.value * of_up.slope)
     if call.allocating or call.has("dprob_tensor"):
         dprob = dprob_view(e)
         if call.flag("clears_dprob"):
             zero(call, dprob)
-        e.add_row_sums(dprob, incoming * f.value * h.value)
-    add_bias_gradient(e, y)
-    store_gradient(e, y, scaling)
+        e.add_row_sums(dprob, incoming * of_gate.value * of_up.value)
+    add_bias_gradient(e, gradient)
+    store_gradient(e, gradient, scaling)
     e.finish()
 
 
@@ -50,7 +52,11 @@ DSWIGLU = Fusion(SCALED_DGLU.define, *(key for key in KEYS if key != "dbias_tens
 
 
 class GroupedGemmDgluSm100(FusionAPI):
-    """From `g = alpha^2 * a @ b.T` and the saved pre-activation `c`: the gradients of gate and up, `prob` and bias."""
+    """From `g = alpha^2 * a @ b.T` and the saved pre-activation `c`: the gradients of gate and up, `prob` and bias.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `grouped_gemm_dglu_wrapper_sm100` describes
+    them, and allocates the results itself.
+    """
 
     fusion = DGLU
 
@@ -121,6 +127,7 @@ class GroupedGemmDgluSm100(FusionAPI):
         norm_const_tensor: Array = None,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -164,7 +171,21 @@ def grouped_gemm_dglu_wrapper_sm100(
     use_single_group_runtime_offsets: bool = False,
     current_stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `GroupedGemmDgluSm100` and computes them. `dprob_tensor` is added to."""
+    """The backward pass of `grouped_gemm_glu`'s activation, for 16-bit or block-scaled inputs.
+
+    `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
+    experts. The weights are `b_tensor`, `(N, K, L)`, or the pointers `b_ptrs` with `n`. Here `a` is the next layer's
+    incoming gradient, `b` its weights, and `c_tensor` the saved pre-activation, `(M, 2 N, 1)`. Of the activation
+    `f(gate) * h(up)`, the incoming gradient is `g = alpha^2 * a @ b.T`.
+
+    Returns:
+        d_row_tensor: The gradient of `c`. It is quantised along its rows if it and the inputs are FP8.
+        d_col_tensor: The same, quantised along its columns.
+        dprob_tensor: The given one, with each row's sum of `g f h` added.
+        dbias_tensor: Each expert's column sums of `d_row`, with `generate_dbias`.
+        amax_tensor: `(L, 2, 1)`, for gate and up, with block-scaled inputs and a 16-bit `d_row`.
+        sfd_row_tensor, sfd_col_tensor: The scales of `d_row` and `d_col`.
+    """
     return DGLU.wrap(locals())
 
 
@@ -187,13 +208,20 @@ def grouped_gemm_dglu_jax_sm100(
     generate_dbias: bool = False,
     use_dynamic_sched: bool = False,
 ) -> tuple[Array, Array, Array]:
-    """Returns `(d_row, dprob, dbias)`. `b_ptrs` may also be the weights themselves, `(L, N, K)`."""
+    """`grouped_gemm_dglu_wrapper_sm100` with cuDNN frontend's JAX signature.
+
+    Returns `(d_row, dprob, dbias)`. `b_ptrs` may also be the weights themselves, `(L, N, K)`.
+    """
     result = DGLU.wrap(stacked_weights(locals()))
     return result["d_row_tensor"], result["dprob_tensor"], result["dbias_tensor"]
 
 
 class GroupedGemmDswigluSm100(FusionAPI):
-    """`GroupedGemmDgluSm100` for block-scaled inputs, dense weights and SwiGLU."""
+    """The gradients of SwiGLU's gate and up, and of `prob`, for block-scaled inputs.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `grouped_gemm_dswiglu_wrapper_sm100`
+    describes them, and allocates the results itself.
+    """
 
     fusion = DSWIGLU
 
@@ -246,6 +274,7 @@ class GroupedGemmDswigluSm100(FusionAPI):
         norm_const_tensor: Array = None,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -274,7 +303,20 @@ def grouped_gemm_dswiglu_wrapper_sm100(
     dprob_tensor_buf: Array = None,
     amax_tensor_buf: Array = None,
 ) -> TupleDict:
-    """Allocates the results of `GroupedGemmDswigluSm100` and computes them. `dprob_tensor_buf` is cleared first."""
+    """The backward pass of `grouped_gemm_swiglu`'s activation, for block-scaled inputs.
+
+    `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
+    experts. The weights are `b_tensor`, `(N, K, L)`. Here `a` is the next layer's incoming gradient, `b` its weights,
+    and `c_tensor` the saved pre-activation, `(M, 2 N, 1)`. Of the activation `f(gate) * h(up)`, the incoming gradient
+    is `g = alpha^2 * a @ b.T`.
+
+    Returns:
+        d_row_tensor: The gradient of `c`. It is quantised along its rows if it and the inputs are FP8.
+        d_col_tensor: The same, quantised along its columns.
+        dprob_tensor: Each row's sum of `g f h`, in `dprob_tensor_buf` if that is given.
+        amax_tensor: `(L, 2, 1)`, for gate and up, with block-scaled inputs and a 16-bit `d_row`.
+        sfd_row_tensor, sfd_col_tensor: The scales of `d_row` and `d_col`.
+    """
     arguments = dict(locals(), clears_dprob=dprob_tensor_buf is not None)
     for name in ("dprob_tensor", "amax_tensor"):
         arguments[name] = arguments.pop(f"{name}_buf")
@@ -285,7 +327,11 @@ grouped_gemm_dswiglu_jax_sm100 = grouped_gemm_dswiglu_wrapper_sm100
 
 
 class DiscreteGroupedGemmDswigluSm100(FusionAPI):
-    """`GroupedGemmDgluSm100` for block-scaled inputs and one weight pointer per expert."""
+    """The gradients of gate and up, `prob` and bias, for block-scaled inputs and a pointer per expert.
+
+    It is built from samples, and `execute` writes into the caller's arrays.
+    `discrete_grouped_gemm_dswiglu_wrapper_sm100` describes them, and allocates the results itself.
+    """
 
     fusion = SCALED_DGLU
 
@@ -348,6 +394,7 @@ class DiscreteGroupedGemmDswigluSm100(FusionAPI):
         glu_clamp_min: float = -7.0,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -385,7 +432,21 @@ def discrete_grouped_gemm_dswiglu_wrapper_sm100(
     use_dynamic_sched: bool = False,
     current_stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `DiscreteGroupedGemmDswigluSm100` and computes them. `dprob_tensor` is added to."""
+    """The backward pass of `discrete_grouped_gemm_swiglu`'s activation.
+
+    `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
+    experts. `b_ptrs` and `sfb_ptrs` point to each expert's `(n, K)` weights and their scales. Here `a` is the next
+    layer's incoming gradient, `b` its weights, and `c_tensor` the saved pre-activation, `(M, 2 N, 1)`. Of the
+    activation `f(gate) * h(up)`, the incoming gradient is `g = alpha^2 * a @ b.T`.
+
+    Returns:
+        d_row_tensor: The gradient of `c`. It is quantised along its rows if it and the inputs are FP8.
+        d_col_tensor: The same, quantised along its columns.
+        dprob_tensor: The given one, with each row's sum of `g f h` added.
+        dbias_tensor: Each expert's column sums of `d_row`, with `generate_dbias`.
+        amax_tensor: `(L, 2, 1)`, for gate and up, with block-scaled inputs and a 16-bit `d_row`.
+        sfd_row_tensor, sfd_col_tensor: The scales of `d_row` and `d_col`.
+    """
     return SCALED_DGLU.wrap(locals())
 
 
@@ -417,5 +478,8 @@ def discrete_grouped_gemm_dswiglu_jax_sm100(
     glu_clamp_min: float = -7.0,
     use_dynamic_sched: bool = False,
 ) -> dict[str, Array]:
-    """Returns the wrapper's results as a plain dict. The pointers may also be the weights and scales themselves."""
+    """`discrete_grouped_gemm_dswiglu_wrapper_sm100` with cuDNN frontend's JAX signature.
+
+    Returns the wrapper's results as a plain dict. The pointers may also be the weights and scales themselves.
+    """
     return dict(SCALED_DGLU.wrap(stacked_weights(locals())).items())

@@ -18,20 +18,21 @@ def _define(call: Call) -> None:
     e, scaling = grouped_product(call, NARROW, backward=True)
     assert scaling
     activation = squared_relu(e.tile("c_tensor", SAVED))
-    incoming, prob = e.acc * e.per_group("alpha_tensor"), e.per_row("prob_tensor", 1.0)
-    y = activation.slope * incoming * prob
+    incoming = e.acc * e.per_group("alpha_tensor")
+    prob = e.per_row("prob_tensor", 1.0)
+    gradient = activation.slope * incoming * prob
     if call.has("dprob_workspace_tensor"):
         e.add_row_sums(workspaces.cleared_dprob_slot(e), activation.value * incoming)
     elif call.allocating or call.has("dprob_tensor"):
         e.add_row_sums(dprob_view(e), activation.value * incoming)
     if call.has("dbias_workspace_tensor"):
-        e.add_column_sums(workspaces.dbias_totals(e), y)
+        e.add_column_sums(workspaces.dbias_totals(e), gradient)
     else:
-        add_bias_gradient(e, y)
-    dtype, mx = store_gradient(e, y, scaling)
+        add_bias_gradient(e, gradient)
+    dtype, quantized = store_gradient(e, gradient, scaling)
     if call.allocating or call.has("d_srelu_tensor"):
         recomputed = activation.value * prob
-        if mx:
+        if quantized:
             norm = e.single("norm_const_tensor")
             store_quantized(e, "d_srelu_tensor", "sfd_col_d_srelu_tensor", dtype, recomputed, scaling, ROWS, norm)
         else:
@@ -56,7 +57,11 @@ DSRELU = Fusion(
 
 
 class GroupedGemmDsreluSm100(FusionAPI):
-    """From `g = alpha * a @ b.T` and `r = relu(c)`: `d = 2 r g prob`, `dprob += sum(r^2 g)`, `d_srelu = r^2 prob`."""
+    """From `g = alpha * a @ b.T` and `r = relu(c)`: `d = 2 r g prob`, `dprob += sum(r^2 g)`, `d_srelu = r^2 prob`.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `grouped_gemm_dsrelu_wrapper_sm100`
+    describes them, and allocates the results itself.
+    """
 
     fusion = DSRELU
     dprob_workspace_shape = staticmethod(workspaces.dprob_workspace_shape)
@@ -130,6 +135,7 @@ class GroupedGemmDsreluSm100(FusionAPI):
         norm_const_tensor: Array = None,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -164,7 +170,21 @@ def grouped_gemm_dsrelu_wrapper_sm100(
     deterministic: bool | None = None,
     current_stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `GroupedGemmDsreluSm100` and computes them. A given `dprob_tensor` is added to."""
+    """The backward pass of `grouped_gemm_srelu`'s activation, from `g = alpha * a @ b.T` and `r = relu(c)`.
+
+    `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
+    experts. The weights are `b_tensor`, `(N, K, L)`, or the pointers `b_ptrs` with `n`. Here `a` is the next layer's
+    incoming gradient, `b` its weights, and `c_tensor` the saved pre-activation, `(M, N, 1)`.
+
+    Returns:
+        d_row_tensor: `2 r g prob`. It is quantised along its rows if it and the inputs are FP8.
+        d_col_tensor: The same, quantised along its columns.
+        d_srelu_tensor: `r^2 prob`, the forward result. It is quantised like `d_col`.
+        dprob_tensor: Each row's sum of `r^2 g`, added to the given one if there is one.
+        dbias_tensor: Each expert's column sums of `d_row`, with `generate_dbias`.
+        amax_tensor: `(L, 1)`, each expert's largest magnitude of a 16-bit `d_row`.
+        sfd_row_tensor, sfd_col_tensor, sfd_col_d_srelu_tensor: The scales of the first three.
+    """
     return DSRELU.wrap(locals())
 
 
@@ -192,5 +212,8 @@ def grouped_gemm_dsrelu_jax_sm100(
     use_dynamic_sched: bool = False,
     use_dsrelu_reuse: bool = False,
 ) -> tuple[Array, ...]:
-    """Returns the wrapper's results as a tuple. The pointers may also be the weights and scales themselves."""
+    """`grouped_gemm_dsrelu_wrapper_sm100` with cuDNN frontend's JAX signature.
+
+    Returns the wrapper's results as a tuple. The pointers may also be the weights and scales themselves.
+    """
     return tuple(DSRELU.wrap(stacked_weights(locals())))

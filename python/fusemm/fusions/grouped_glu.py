@@ -11,7 +11,15 @@ from ..program.call import Call
 from .base import Fusion, FusionAPI, Pair, Shape, stacked_weights
 from .gates import GATED, activate, pre_activation
 from .products import NARROW, grouped_product, input_dtype, reject_discrete_options
-from .results import ANY_OUTPUT, quantizes, reject_scaled_options, store_amax, store_both_ways, store_result
+from .results import (
+    ANY_OUTPUT,
+    RESULT_SCALES,
+    quantizes,
+    reject_scaled_options,
+    store_amax,
+    store_both_ways,
+    store_result,
+)
 
 KEYS = ("c_tensor", "d_tensor", "d_col_tensor", "amax_tensor", "sfd_row_tensor", "sfd_col_tensor")
 
@@ -23,13 +31,14 @@ def _define(call: Call, inputs: tuple[str, ...]) -> None:
         reject_scaled_options(e)
     outputs = ANY_OUTPUT if scaling else WIDE
     z = pre_activation(e)
-    y = activate(e, call.choice("act_func", GATED, "swiglu"), z) * e.per_row("prob_tensor", 1.0 if scaling else None)
+    activation = activate(e, call.choice("act_func", GATED, "swiglu"), z)
+    y = activation * e.per_row("prob_tensor", default=1.0 if scaling else None)
     if scaling or call.flag("generate_c"):
         store_result(e, "c_tensor", e.output_dtype("c_tensor", "c_dtype", outputs, BF16), z)
     dtype = e.output_dtype("d_tensor", "d_dtype", outputs, BF16)
-    mx = quantizes(e, ("sfd_row_tensor", "sfd_col_tensor"), input_dtype(e) in FP8)
-    store_both_ways(e, "d_tensor", dtype, y, scaling, mx, has_d_col=bool(scaling))
-    store_amax(e, y, (e.problem.groups, 1), bool(scaling) and dtype in HALF)
+    quantized = quantizes(e, RESULT_SCALES, in_wrapper=input_dtype(e) in FP8)
+    store_both_ways(e, "d_tensor", dtype, y, scaling, quantized, has_d_col=bool(scaling))
+    store_amax(e, y, (e.problem.groups, 1), in_wrapper=bool(scaling) and dtype in HALF)
     e.finish()
 
 
@@ -38,7 +47,11 @@ SCALED_GLU = Fusion(partial(_define, inputs=NARROW), *KEYS)
 
 
 class GroupedGemmGluSm100(FusionAPI):
-    """Per expert, `c = alpha * a @ b.T + bias` and `d = act(gate, up) * prob`, for 16-bit or block-scaled inputs."""
+    """Per expert, `c = alpha * a @ b.T + bias` and `d = act(gate, up) * prob`, for 16-bit or block-scaled inputs.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `grouped_gemm_glu_wrapper_sm100` describes
+    them, and allocates the results itself.
+    """
 
     fusion = GLU
 
@@ -106,7 +119,9 @@ class GroupedGemmGluSm100(FusionAPI):
         situ_beta2: float = 25.0,
         current_stream: Stream = None,
     ) -> None:
-        if self._options["act_func"] == "situglu" and situ_beta1 == 4.0 != self._options["situ_beta1"]:
+        """Enqueues the work on arrays that are like the samples."""
+        left_at_default = situ_beta1 == 4.0
+        if self._options["act_func"] == "situglu" and left_at_default and self._options["situ_beta1"] != situ_beta1:
             raise ValueError(
                 f"situ_beta1 was {self._options['situ_beta1']} in the constructor; pass it to execute() too"
             )
@@ -151,7 +166,19 @@ def grouped_gemm_glu_wrapper_sm100(
     generate_c: bool = False,
     sf_fp8_dtype_override: str | None = None,
 ) -> TupleDict:
-    """Allocates the results of `GroupedGemmGluSm100` and computes them."""
+    """Per expert, `c = alpha * a @ b.T + bias` and `d = act(gate, up) * prob`, for 16-bit or block-scaled inputs.
+
+    `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
+    experts. The weights are `b_tensor`, `(N, K, L)`, or the pointers `b_ptrs` with `n`. Gate and up alternate in runs
+    of 32 columns, gate first. `act_func` is "swiglu", "geglu" or "situglu".
+
+    Returns:
+        c_tensor: `(M, N, 1)`, the pre-activation. With 16-bit inputs it needs `generate_c`.
+        d_tensor: `(M, N / 2, 1)`. With FP8 inputs it is quantised along its rows.
+        d_col_tensor: `d` quantised along its columns, if `d` is quantised.
+        amax_tensor: `(L, 1)`, each expert's largest magnitude of `d`, for block-scaled inputs and a 16-bit `d`.
+        sfd_row_tensor, sfd_col_tensor: The scales of those two, if they are quantised.
+    """
     return GLU.wrap(locals())
 
 
@@ -173,13 +200,20 @@ def grouped_gemm_glu_jax_sm100(
     generate_c: bool = False,
     use_dynamic_sched: bool = False,
 ) -> tuple[Array, Array]:
-    """Returns `(d, c)`. `b_ptrs` may also be the weights themselves, `(L, N, K)`."""
+    """`grouped_gemm_glu_wrapper_sm100` with cuDNN frontend's JAX signature.
+
+    Returns `(d, c)`. `b_ptrs` may also be the weights themselves, `(L, N, K)`.
+    """
     result = GLU.wrap(stacked_weights(locals()))
     return result["d_tensor"], result["c_tensor"]
 
 
 class GroupedGemmSwigluSm100(FusionAPI):
-    """`GroupedGemmGluSm100` for block-scaled inputs, dense weights and SwiGLU."""
+    """Per expert, `c = alpha * a @ b.T` and `d = silu(gate) * up * prob`, for block-scaled inputs.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `grouped_gemm_swiglu_wrapper_sm100`
+    describes them, and allocates the results itself.
+    """
 
     fusion = SCALED_GLU
 
@@ -227,6 +261,7 @@ class GroupedGemmSwigluSm100(FusionAPI):
         prob_tensor: Array = None,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -251,7 +286,18 @@ def grouped_gemm_swiglu_wrapper_sm100(
     discrete_col_sfd: bool = False,
     current_stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `GroupedGemmSwigluSm100` and computes them."""
+    """Per expert, `c = alpha * a @ b.T` and `d = silu(gate) * up * prob`, for block-scaled inputs.
+
+    `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
+    experts. The weights are `b_tensor`, `(N, K, L)`. Gate and up alternate in runs of 32 columns, gate first.
+
+    Returns:
+        c_tensor: `(M, N, 1)`, the pre-activation.
+        d_tensor: `(M, N / 2, 1)`. With FP8 inputs it is quantised along its rows.
+        d_col_tensor: `d` quantised along its columns, if `d` is quantised.
+        amax_tensor: `(L, 1)`, each expert's largest magnitude of `d`, for block-scaled inputs and a 16-bit `d`.
+        sfd_row_tensor, sfd_col_tensor: The scales of those two, if they are quantised.
+    """
     return SCALED_GLU.wrap(locals())
 
 
@@ -259,7 +305,11 @@ grouped_gemm_swiglu_jax_sm100 = grouped_gemm_swiglu_wrapper_sm100
 
 
 class DiscreteGroupedGemmSwigluSm100(FusionAPI):
-    """`GroupedGemmGluSm100` for block-scaled inputs and one weight pointer per expert."""
+    """`c = alpha * a @ b.T + bias` and `d = act(gate, up) * prob`, for block-scaled inputs and a pointer per expert.
+
+    It is built from samples, and `execute` writes into the caller's arrays.
+    `discrete_grouped_gemm_swiglu_wrapper_sm100` describes them, and allocates the results itself.
+    """
 
     fusion = SCALED_GLU
 
@@ -317,6 +367,7 @@ class DiscreteGroupedGemmSwigluSm100(FusionAPI):
         glu_clamp_min: float = -7.0,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -351,7 +402,19 @@ def discrete_grouped_gemm_swiglu_wrapper_sm100(
     use_dynamic_sched: bool = False,
     current_stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `DiscreteGroupedGemmSwigluSm100` and computes them."""
+    """`c = alpha * a @ b.T + bias` and `d = act(gate, up) * prob`, for block-scaled inputs and a pointer per expert.
+
+    `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
+    experts. `b_ptrs` and `sfb_ptrs` point to each expert's `(n, K)` weights and their scales. Gate and up alternate in
+    runs of 32 columns, gate first.
+
+    Returns:
+        c_tensor: `(M, N, 1)`, the pre-activation.
+        d_tensor: `(M, N / 2, 1)`. With FP8 inputs it is quantised along its rows.
+        d_col_tensor: `d` quantised along its columns, if `d` is quantised.
+        amax_tensor: `(L, 1)`, each expert's largest magnitude of `d`, for block-scaled inputs and a 16-bit `d`.
+        sfd_row_tensor, sfd_col_tensor: The scales of those two, if they are quantised.
+    """
     return SCALED_GLU.wrap(locals())
 
 
@@ -381,5 +444,8 @@ def discrete_grouped_gemm_swiglu_jax_sm100(
     glu_clamp_min: float = -7.0,
     use_dynamic_sched: bool = False,
 ) -> dict[str, Array]:
-    """Returns the wrapper's results as a plain dict. The pointers may also be the weights and scales themselves."""
+    """`discrete_grouped_gemm_swiglu_wrapper_sm100` with cuDNN frontend's JAX signature.
+
+    Returns the wrapper's results as a plain dict. The pointers may also be the weights and scales themselves.
+    """
     return dict(SCALED_GLU.wrap(stacked_weights(locals())).items())

@@ -2,28 +2,42 @@
 
 import os
 from dataclasses import replace
+from functools import reduce
+from operator import add
 from typing import Any
 
 from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
-from ..formats.dtypes import BF16, E4M3, FLOAT32_MAX, FP4, U8, WIDE
-from ..formats.layouts import COLUMNS, ROWS, GroupAtoms, GroupAtomViews, GroupTransposed, XorDiagonal, round_up
+from ..formats.dtypes import BF16, E4M3, FLOAT32_MAX, FP4, LARGEST, U8, WIDE
+from ..formats.layouts import (
+    ATOM_BLOCKS,
+    ATOM_ROWS,
+    COLUMNS,
+    ROWS,
+    GroupAtoms,
+    GroupAtomViews,
+    GroupTransposed,
+    XorDiagonal,
+    round_up,
+)
 from ..formula import blocks
-from ..formula.activations import silu
+from ..formula.activations import hard_clamp, silu
 from ..formula.blocks import HADAMARD_SIZE
-from ..formula.values import Value, block_max, clamp, minimum, round_to, swap, where
+from ..formula.values import Value, block_max, minimum, round_to, swap, where
 from ..program.call import Call
 from ..program.epilogue import Epilogue
 from ..program.steps import View
 from .base import Fusion, FusionAPI, Pair, Shape
-from .gates import GATED, activate, pre_activation
+from .gates import GATED, GEGLU_STEEPNESS, activate, pre_activation
 from .products import NARROW, Scaling, grouped_product
 from .results import store_amax, store_quantized, store_result
 
 SCALE_ORDER = "FUSEMM_RHT_SCALE_ORDER"
+NVFP4_BLOCK = 16
 
 
 def _begin(call: Call, activations: tuple[str, ...]) -> tuple[Epilogue, Scaling, str, Value]:
+    """Stores the pre-activation. Returns the epilogue, the scaling, the activation's name and the pre-activation."""
     name = call.choice("act_func", activations)
     e, scaling = grouped_product(call, NARROW, gated=name != "srelu")
     assert scaling
@@ -33,9 +47,13 @@ def _begin(call: Call, activations: tuple[str, ...]) -> tuple[Epilogue, Scaling,
 
 
 def _custom_transform(e: Epilogue, x: Value) -> Value:
+    """Multiplies each 16 rows by the caller's matrix. Row r meets entry (r, r ^ distance) for each distance."""
     matrix = e.call.matrix("hadamard_tensor", WIDE, (HADAMARD_SIZE, HADAMARD_SIZE, 1))
-    diagonals = (e.load(replace(matrix, layout=XorDiagonal(distance=d), shape=e.shape())) for d in range(HADAMARD_SIZE))
-    return 0.25 * sum(round_to(entry, BF16) * swap(x, ROWS, d) for d, entry in enumerate(diagonals))  # type: ignore[return-value]
+    terms = []
+    for distance in range(HADAMARD_SIZE):
+        entry = e.load(replace(matrix, layout=XorDiagonal(distance=distance), shape=e.shape()))
+        terms.append(round_to(entry, BF16) * swap(x, ROWS, distance))
+    return reduce(add, terms) * HADAMARD_SIZE**-0.5
 
 
 def _amaxes(call: Call) -> None:
@@ -49,7 +67,7 @@ def _amaxes(call: Call) -> None:
     custom = call.flag("use_tmem_post_rht_amax") and call.has("hadamard_tensor")
     transformed = _custom_transform(e, x) if custom else blocks.hadamard(x, ROWS)
     for key, value in (("amax_tensor", y), ("post_rht_amax_tensor", transformed)):
-        store_amax(e, value, (e.problem.groups, 1), True, name=key, start=0.0)
+        store_amax(e, value, (e.problem.groups, 1), in_wrapper=True, name=key, start=0.0)
     e.finish()
 
 
@@ -57,57 +75,70 @@ def _limited_activation(e: Epilogue, name: str, z: Value) -> Value:
     if name == "srelu":
         return activate(e, name, z) * e.per_row("prob_tensor")
     if e.call.has("glu_limit"):
-        z = clamp(z, -e.scalar("glu_limit", 0.0), e.scalar("glu_limit", 0.0))
+        limit = e.scalar("glu_limit", 0.0)
+        z = hard_clamp(z, -limit, limit).value
     gate, up = e.split(z)
-    y = up * silu(gate).value if name == "swiglu" else (up + 1.0) * silu(gate, 1.702).value
-    y = y * e.per_row("prob_tensor") * (e.scalar("glu_alpha", 1.0) if e.call.has("glu_alpha") else 1.0)
+    y = up * silu(gate) if name == "swiglu" else (up + 1.0) * silu(gate, GEGLU_STEEPNESS)
+    y = y * e.per_row("prob_tensor")
+    if e.call.has("glu_alpha"):
+        y = y * e.scalar("glu_alpha", 1.0)
     return where(abs(y) <= 0.0, 0.0, y)  # Or -0 would set the sign bit of an FP4 code.
 
 
-def _store_bf16_or_fp4(e: Epilogue, name: str, scales: str, option: str, x: Value, scaling: Scaling, norm: str) -> None:
-    if e.output_dtype(name, option, (BF16, FP4), BF16) == FP4:
+def _store_bf16_or_fp4(e: Epilogue, stem: str, x: Value, scaling: Scaling, norm: str) -> None:
+    """The result's array, its scales and its dtype option are all named after `stem`."""
+    name = f"{stem}_tensor"
+    scales = f"sf{stem}_tensor"
+    if e.output_dtype(name, f"{stem}_dtype", (BF16, FP4), BF16) == FP4:
         store_quantized(e, name, scales, FP4, x, scaling, COLUMNS, e.scalar(norm, 1.0))
     else:
         e.call.forbid([scales], f"unless {name} is FP4")
         store_result(e, name, BF16, x)
 
 
+def _flat_result(call: Call, name: str, dtypes: tuple[str, ...], size: int, cleared: bool) -> None:
+    call.allocate(name, dtypes[0], (size,), fill=0 if cleared else None)
+    call.compact(name, dtypes, (size,))
+    call.output(name)
+
+
 def _store_columnwise(e: Epilogue, x: Value, scaling: Scaling) -> None:
     """Each expert's block is stored transposed, so that it can be an operand of wgrad."""
-    call, (rows, width, _) = e.call, e.shape()
+    call = e.call
+    rows, width, _ = e.shape()
     if call.allocating and call.dtype("rht_colwise_dtype", (*WIDE, *NARROW), FP4) != FP4:
         call.fail("rht_colwise_dtype", "must be FP4", NotImplementedError)
-    if rows % 64:
+    if rows % (NVFP4_BLOCK * ATOM_BLOCKS):
         call.fail("a_tensor", f"shape mismatch: a column-wise result needs a multiple of 64 rows, got {rows}")
-    padded = round_up(width, 128)
-    for name, dtypes, size in (
-        ("rht_colwise_tensor", (FP4, U8), rows * width // 2),
-        ("sfrht_colwise_tensor", (E4M3,), rows * padded // 16),
-    ):
-        call.allocate(name, dtypes[0], (size,), fill=0 if call.functional or dtypes == (E4M3,) else None)
-        call.compact(name, dtypes, (size,))
-        call.output(name)
+    padded = round_up(width, ATOM_ROWS)
+    _flat_result(call, "rht_colwise_tensor", (FP4, U8), rows * width // 2, cleared=call.functional)
+    _flat_result(call, "sfrht_colwise_tensor", (E4M3,), rows * padded // NVFP4_BLOCK, cleared=True)
     norm = e.scalar("rht_norm_const", 1.0)
-    scale = round_to(block_max(abs(x), ROWS, 16) * (norm / 6.0), scaling.dtype)
+    scale = round_to(block_max(abs(x), ROWS, NVFP4_BLOCK) * (norm / LARGEST[FP4]), scaling.dtype)
     codes = x * minimum(1.0 / (scale * (1.0 / norm)), FLOAT32_MAX)
     order = GroupAtomViews if call.choice(SCALE_ORDER, ("atoms", "1.28"), "atoms") == "1.28" else GroupAtoms
+    scales = View("sfrht_colwise_tensor", scaling.dtype, (rows, padded, 1), (padded, 1, 0), order((NVFP4_BLOCK, 1)))
     e.store(View("rht_colwise_tensor", FP4, e.shape(), (width, 1, 0), GroupTransposed()), codes)
-    e.store(View("sfrht_colwise_tensor", scaling.dtype, (rows, padded, 1), (padded, 1, 0), order((16, 1))), scale)
+    e.store(scales, scale)
+
+
+def _is_requested(call: Call, stem: str) -> bool:
+    """A wrapper is asked for a transform by its dtype, and a class by its array."""
+    requested = call.has(f"{stem}_dtype") or call.has(f"{stem}_tensor")
+    if not requested:
+        call.forbid([f"sf{stem}_tensor"], f"without {stem}_tensor")
+    return requested
 
 
 def _quantized(call: Call) -> None:
     e, scaling, name, z = _begin(call, ("swiglu", "geglu", "srelu"))
     x = e.masked(round_to(_limited_activation(e, name, z), BF16))
-    _store_bf16_or_fp4(e, "d_tensor", "sfd_tensor", "d_dtype", x, scaling._replace(block=16), "norm_const")
-    nvfp4 = Scaling((E4M3,), scaling.dtype if scaling.allocated == E4M3 else E4M3, 16)
-    for way in ("rowwise", "colwise"):
-        if not (call.has(f"rht_{way}_dtype") or call.has(f"rht_{way}_tensor")):
-            call.forbid([f"sfrht_{way}_tensor"], f"without rht_{way}_tensor")
-        elif way == "rowwise":
-            names = "rht_rowwise_tensor", "sfrht_rowwise_tensor", "rht_rowwise_dtype"
-            _store_bf16_or_fp4(e, *names, round_to(blocks.hadamard(x, COLUMNS), BF16), nvfp4, "rht_norm_const")
-        else:
-            _store_columnwise(e, round_to(blocks.hadamard(x, ROWS), BF16), nvfp4)
+    _store_bf16_or_fp4(e, "d", x, scaling._replace(block=NVFP4_BLOCK), "norm_const")
+    nvfp4 = Scaling((E4M3,), scaling.dtype if scaling.allocated == E4M3 else E4M3, NVFP4_BLOCK)
+    if _is_requested(call, "rht_rowwise"):
+        _store_bf16_or_fp4(e, "rht_rowwise", round_to(blocks.hadamard(x, COLUMNS), BF16), nvfp4, "rht_norm_const")
+    if _is_requested(call, "rht_colwise"):
+        _store_columnwise(e, round_to(blocks.hadamard(x, ROWS), BF16), nvfp4)
     e.finish()
 
 
@@ -129,7 +160,11 @@ HADAMARD_QUANT = Fusion(
 
 
 class GroupedGemmGluHadamardSm100(FusionAPI):
-    """`GroupedGemmGluSm100` that also finds the largest magnitude of `d` transformed down its rows."""
+    """`GroupedGemmGluSm100` that also finds the largest magnitude of `d` transformed down its rows.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `grouped_gemm_glu_hadamard_wrapper_sm100`
+    describes them, and allocates the results itself.
+    """
 
     fusion = HADAMARD
     optional = ("amax_tensor", "post_rht_amax_tensor")
@@ -189,6 +224,7 @@ class GroupedGemmGluHadamardSm100(FusionAPI):
         situ_beta2: float | None = None,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -222,7 +258,18 @@ def grouped_gemm_glu_hadamard_wrapper_sm100(
     use_tmem_post_rht_amax: bool = False,
     current_stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `GroupedGemmGluHadamardSm100`, both maxima as zeros, and computes them."""
+    """A block-scaled grouped GLU or squared ReLU, with the maxima that NVFP4 training scales by.
+
+    The pre-activation is `c = alpha * a @ b.T + bias`, and `d = act(c) * prob`. `a_tensor` is `(M, K, 1)`, sorted by
+    expert, and `padded_offsets` holds the running total of rows for each of the L experts. The weights are `b_tensor`,
+    `(N, K, L)`, or the pointers `b_ptrs` with `n`.
+
+    Returns:
+        c_tensor: `(M, N, 1)`, the pre-activation.
+        d_tensor: `(M, N / 2, 1)`, or `(M, N, 1)` for "srelu".
+        amax_tensor: `(L, 1)`, each expert's largest magnitude of `d`.
+        post_rht_amax_tensor: The same after a Hadamard transform of each 16 rows.
+    """
     return HADAMARD.wrap(locals())
 
 
@@ -230,7 +277,11 @@ grouped_gemm_glu_hadamard_jax_sm100 = grouped_gemm_glu_hadamard_wrapper_sm100
 
 
 class GroupedGemmGluHadamardQuantSm100(FusionAPI):
-    """Grouped GLU that stores its result, and Hadamard transforms of it, as BF16 or NVFP4."""
+    """Grouped GLU that stores its result, and Hadamard transforms of it, as BF16 or NVFP4.
+
+    It is built from samples, and `execute` writes into the caller's arrays.
+    `grouped_gemm_glu_hadamard_quant_wrapper_sm100` describes them, and allocates the results itself.
+    """
 
     fusion = HADAMARD_QUANT
 
@@ -294,6 +345,7 @@ class GroupedGemmGluHadamardQuantSm100(FusionAPI):
         rht_norm_const: float = 1.0,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -331,7 +383,19 @@ def grouped_gemm_glu_hadamard_quant_wrapper_sm100(
     use_dynamic_sched: bool = False,
     current_stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the requested results of `GroupedGemmGluHadamardQuantSm100` and computes them."""
+    """A block-scaled grouped GLU or squared ReLU that stores its result, and Hadamard transforms of it.
+
+    The pre-activation is `c = alpha * a @ b.T + bias`, and `d = act(c) * prob`. `a_tensor` is `(M, K, 1)`, sorted by
+    expert, and `padded_offsets` holds the running total of rows for each of the L experts. The weights are `b_tensor`,
+    `(N, K, L)`, or the pointers `b_ptrs` with `n`.
+
+    Returns:
+        c_tensor: `(M, N, 1)`, the pre-activation.
+        d_tensor, sfd_tensor: `d` as BF16 or FP4, and the scales of an FP4 one.
+        rht_rowwise_tensor, sfrht_rowwise_tensor: With `rht_rowwise_dtype`, the transform of each 16 columns.
+        rht_colwise_tensor, sfrht_colwise_tensor: With `rht_colwise_dtype`, that of each 16 rows. It is NVFP4, flat, and
+            transposed within each expert.
+    """
     return HADAMARD_QUANT.wrap(_with_scale_order(locals()))
 
 

@@ -10,7 +10,7 @@ from ..program.call import Call
 from ..program.epilogue import Epilogue
 from .base import Fusion, FusionAPI, Pair, Shape, stacked_weights
 from .products import NARROW, grouped_product, input_dtype, reject_discrete_options
-from .results import ANY_OUTPUT, quantizes, store_amax, store_both_ways, store_result
+from .results import ANY_OUTPUT, RESULT_SCALES, quantizes, store_amax, store_both_ways, store_result
 
 
 def _linear(e: Epilogue, prob: Operand) -> tuple[Value, Value]:
@@ -36,9 +36,9 @@ def _quant(call: Call) -> None:
     e, scaling = grouped_product(call, NARROW)
     _, y = _linear(e, e.per_row("prob_tensor", 1.0))
     dtype = e.output_dtype("d_tensor", "d_dtype", ANY_OUTPUT, BF16)
-    mx = quantizes(e, ("sfd_row_tensor", "sfd_col_tensor"), input_dtype(e) in FP8 and dtype in NARROW, drops_norm=True)
-    store_both_ways(e, "d_tensor", dtype, y, scaling, mx, has_d_col=dtype in NARROW)
-    store_amax(e, y, (e.problem.groups, 1), dtype in HALF)
+    quantized = quantizes(e, RESULT_SCALES, in_wrapper=input_dtype(e) in FP8 and dtype in NARROW, drops_norm=True)
+    store_both_ways(e, "d_tensor", dtype, y, scaling, quantized, has_d_col=dtype in NARROW)
+    store_amax(e, y, (e.problem.groups, 1), in_wrapper=dtype in HALF)
     e.finish()
 
 
@@ -47,7 +47,11 @@ QUANT = Fusion(_quant, "d_tensor", "d_col_tensor", "amax_tensor", "sfd_row_tenso
 
 
 class GroupedGemmSm100(FusionAPI):
-    """Per expert, `d = alpha * (a @ b.T) * prob`; with a bias, `d = alpha * (a @ b.T) + prob * bias`."""
+    """Per expert, `d = alpha * (a @ b.T) * prob`; with a bias, `d = alpha * (a @ b.T) + prob * bias`.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `grouped_gemm_wrapper_sm100` describes
+    them, and allocates the results itself.
+    """
 
     fusion = PLAIN
 
@@ -88,6 +92,7 @@ class GroupedGemmSm100(FusionAPI):
         prob_tensor: Array = None,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -116,7 +121,16 @@ def grouped_gemm_wrapper_sm100(
     use_dynamic_sched: bool = False,
     current_stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `GroupedGemmSm100` that were not given, and computes them."""
+    """Per expert, `d = alpha * (a @ b.T) * prob`; with a bias, `d = alpha * (a @ b.T) + prob * bias`.
+
+    `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
+    experts. The weights are `b_tensor`, `(N, K, L)`, or the pointers `b_ptrs` with `n`. Inputs have 16 bits. Results
+    that are given are written in place.
+
+    Returns:
+        d_tensor: `(M, N, 1)`.
+        c_tensor: With `generate_c`, `alpha * (a @ b.T)`, or `d` again if there is a bias.
+    """
     return PLAIN.wrap(locals())
 
 
@@ -136,12 +150,19 @@ def grouped_gemm_jax_sm100(
     generate_c: bool = False,
     use_dynamic_sched: bool = False,
 ) -> tuple[Array, ...]:
-    """Returns `(d, c)`. `b_ptrs` may also be the weights themselves, `(L, N, K)`."""
+    """`grouped_gemm_wrapper_sm100` with cuDNN frontend's JAX signature.
+
+    Returns `(d, c)`. `b_ptrs` may also be the weights themselves, `(L, N, K)`.
+    """
     return tuple(PLAIN.wrap(stacked_weights(locals())))
 
 
 class GroupedGemmQuantSm100(FusionAPI):
-    """`GroupedGemmSm100` for block-scaled inputs, with a scale per row, amax, and MX results."""
+    """`GroupedGemmSm100` for block-scaled inputs, with a scale per row, amax, and quantised results.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `grouped_gemm_quant_wrapper_sm100`
+    describes them, and allocates the results itself.
+    """
 
     fusion = QUANT
 
@@ -201,6 +222,7 @@ class GroupedGemmQuantSm100(FusionAPI):
         row_scale_tensor: Array = None,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -235,7 +257,18 @@ def grouped_gemm_quant_wrapper_sm100(
     use_single_group_runtime_offsets: bool = False,
     current_stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `GroupedGemmQuantSm100` that were not given, and computes them."""
+    """Per expert, `d = alpha * (a @ b.T) * prob`; with a bias, `d = alpha * (a @ b.T) + prob * bias`.
+
+    `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
+    experts. The weights are `b_tensor`, `(N, K, L)`, or the pointers `b_ptrs` with `n`. Inputs are block-scaled, and
+    `row_scale_tensor` multiplies `alpha`. A given `d_tensor` is written in place.
+
+    Returns:
+        d_tensor: `(M, N, 1)`. With FP8 inputs, an FP8 or FP4 one is quantised along its rows.
+        d_col_tensor: `d` quantised along its columns, if `d` is quantised.
+        amax_tensor: `(L, 1)`, each expert's largest magnitude of `d`, for block-scaled inputs and a 16-bit `d`.
+        sfd_row_tensor, sfd_col_tensor: The scales of those two, if they are quantised.
+    """
     return QUANT.wrap(locals())
 
 

@@ -8,7 +8,7 @@ from .base import Fusion, FusionAPI, Pair, Shape
 from .gates import activate, pre_activation
 from .grouped_glu import KEYS
 from .products import NARROW, grouped_product, input_dtype
-from .results import ANY_OUTPUT, quantizes, store_amax, store_both_ways, store_result
+from .results import ANY_OUTPUT, RESULT_SCALES, quantizes, store_amax, store_both_ways, store_result
 
 
 def _define(call: Call) -> None:
@@ -17,9 +17,9 @@ def _define(call: Call) -> None:
     y = activate(e, "srelu", z) * e.per_row("prob_tensor")
     store_result(e, "c_tensor", e.output_dtype("c_tensor", "c_dtype", ANY_OUTPUT, BF16), z)
     dtype = e.output_dtype("d_tensor", "d_dtype", ANY_OUTPUT, BF16)
-    mx = quantizes(e, ("sfd_row_tensor", "sfd_col_tensor"), input_dtype(e) in FP8 and dtype in NARROW, drops_norm=True)
-    store_both_ways(e, "d_tensor", dtype, y, scaling, mx, has_d_col=dtype in NARROW)
-    store_amax(e, y, (e.problem.groups, 1), dtype in HALF)
+    quantized = quantizes(e, RESULT_SCALES, in_wrapper=input_dtype(e) in FP8 and dtype in NARROW, drops_norm=True)
+    store_both_ways(e, "d_tensor", dtype, y, scaling, quantized, has_d_col=dtype in NARROW)
+    store_amax(e, y, (e.problem.groups, 1), in_wrapper=dtype in HALF)
     e.finish()
 
 
@@ -27,7 +27,11 @@ SRELU = Fusion(_define, *KEYS)
 
 
 class GroupedGemmSreluSm100(FusionAPI):
-    """Per expert, `c = alpha * a @ b.T + bias` and `d = relu(c)^2 * prob`."""
+    """Per expert, `c = alpha * a @ b.T + bias` and `d = relu(c)^2 * prob`.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `grouped_gemm_srelu_wrapper_sm100`
+    describes them, and allocates the results itself.
+    """
 
     fusion = SRELU
 
@@ -85,6 +89,7 @@ class GroupedGemmSreluSm100(FusionAPI):
         prob_tensor: Array = None,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -116,7 +121,18 @@ def grouped_gemm_srelu_wrapper_sm100(
     use_dynamic_sched: bool = False,
     current_stream: Stream = None,
 ) -> TupleDict:
-    """Allocates the results of `GroupedGemmSreluSm100` and computes them."""
+    """Per expert, `c = alpha * a @ b.T + bias` and `d = relu(c)^2 * prob`, for block-scaled inputs.
+
+    `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
+    experts. The weights are `b_tensor`, `(N, K, L)`, or the pointers `b_ptrs` with `n`.
+
+    Returns:
+        c_tensor: `(M, N, 1)`, the pre-activation.
+        d_tensor: `(M, N, 1)`. With FP8 inputs, an FP8 or FP4 one is quantised along its rows.
+        d_col_tensor: `d` quantised along its columns, if `d` is quantised.
+        amax_tensor: `(L, 1)`, each expert's largest magnitude of `d`, for block-scaled inputs and a 16-bit `d`.
+        sfd_row_tensor, sfd_col_tensor: The scales of those two, if they are quantised.
+    """
     return SRELU.wrap(locals())
 
 

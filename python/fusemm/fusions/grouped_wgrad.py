@@ -15,8 +15,12 @@ from ..program.steps import Operand, Problem, View
 from .base import Fusion, FusionAPI, Pair, Shape
 from .products import NARROW, Scaling, check_hints, read_ends, read_scaling
 
+_GLOBAL_SCALES = ("global_scale_a", "global_scale_b")
+
 
 class WGradInputOrder(str, Enum):  # noqa: UP042  Its str() is part of the API that we match.
+    """How wgrad's operands lie: as one matrix over all tokens, or as a compact matrix for each expert in turn."""
+
     Tensor2D = "tensor2d"
     TensorRagged = "tensor_ragged"
 
@@ -61,22 +65,23 @@ def _result(call: Call, shape: tuple[int, int, int], accumulate: bool) -> View:
 
 def _define(call: Call) -> None:
     stored = call.array("a_tensor", (*HALF, *NARROW, U8)).dtype
-    scaling = read_scaling(call, stored not in HALF, stored in (FP4, U8))
+    scaling = read_scaling(call, narrow=stored not in HALF, fp4=stored in (FP4, U8))
     check_hints(call)
     a = call.matrix("a_tensor", (*HALF, *NARROW), (None, None, 1))
     rows, tokens, _ = a.shape
     # A packed JAX array cannot be contiguous along its first axis, so it comes as (I, T/2).
     b = call.matrix("b_tensor", [a.dtype], (None, tokens, 1), transposed=not (a.dtype == FP4 and call.functional))
-    problem = Problem("ragged_depth", rows, b.shape[0], read_ends(call, "offsets_tensor"), tokens, "offsets_tensor")
+    groups = read_ends(call, "offsets_tensor")
+    problem = Problem("ragged_depth", rows, b.shape[0], groups, tokens, "offsets_tensor")
     e = Epilogue(call, problem, _operand(call, a, "sfa_tensor", scaling), _operand(call, b, "sfb_tensor", scaling))
-    w, factors = e.acc, ("global_scale_a", "global_scale_b")
+    gradient = e.acc
     if not scaling:
-        call.forbid(factors, "with 16-bit inputs")
-    elif scaling.dtype != E8M0 or any(map(call.has, factors)):
-        w = w * (e.per_group(factors[0]) * e.per_group(factors[1]))
+        call.forbid(_GLOBAL_SCALES, "with 16-bit inputs")
+    elif scaling.dtype != E8M0 or any(map(call.has, _GLOBAL_SCALES)):  # NVFP4 needs them, and MX formats may have them.
+        gradient = gradient * (e.per_group("global_scale_a") * e.per_group("global_scale_b"))
     accumulate = call.flag("accumulate_on_output")
     result = _result(call, e.shape(), accumulate)
-    e.store(result, w + e.load(result) if accumulate else w)
+    e.store(result, gradient + e.load(result) if accumulate else gradient)
     e.finish()
 
 
@@ -84,7 +89,11 @@ WGRAD = Fusion(_define, "wgrad_tensor")
 
 
 class GroupedGemmWgradSm100(FusionAPI):
-    """`wgrad[e] = a[:, tokens of e] @ b[tokens of e]`, or added to it. An expert without tokens gets zeros."""
+    """`wgrad[e] = a[:, tokens of e] @ b[tokens of e]`, or added to it. An expert without tokens gets zeros.
+
+    It is built from samples, and `execute` writes into the caller's arrays. `grouped_gemm_wgrad_wrapper_sm100`
+    describes them, and allocates the results itself.
+    """
 
     fusion = WGRAD
 
@@ -134,6 +143,7 @@ class GroupedGemmWgradSm100(FusionAPI):
         global_scale_b: Array = None,
         current_stream: Stream = None,
     ) -> None:
+        """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
@@ -158,7 +168,15 @@ def grouped_gemm_wgrad_wrapper_sm100(
     input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
     current_stream: Stream = None,
 ) -> TupleDict:
-    """Runs `GroupedGemmWgradSm100`, allocating the result unless it or pointers to it are given."""
+    """The experts' weight gradients: `wgrad[e] = a[:, tokens of e] @ b[tokens of e]`.
+
+    `a_tensor` is `(H, T)` and `b_tensor` `(T, I)`, 16-bit or block-scaled, and `offsets_tensor` holds the running total
+    of tokens for each of the L experts. `accumulate_on_output` adds to the result. With `output_mode="discrete"` it may
+    be written through `wgrad_ptrs` instead.
+
+    Returns:
+        wgrad_tensor: `(L, H, I)`, the given one if there is one.
+    """
     return WGRAD.wrap(locals())
 
 
@@ -174,5 +192,9 @@ def grouped_gemm_wgrad_jax_sm100(
     accumulate_on_output: bool = False,
     input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
 ) -> Array:
-    """Writes through `wgrad_ptrs` and returns an array to wait on; if they are None, returns the gradient."""
+    """`grouped_gemm_wgrad_wrapper_sm100` with cuDNN frontend's JAX signature.
+
+    Returns the `(L, H, I)` gradient if `wgrad_ptrs` is None. Otherwise it writes through them, and returns an array to
+    wait on.
+    """
     return WGRAD.wrap(locals())["wgrad_tensor"]

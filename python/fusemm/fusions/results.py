@@ -7,26 +7,37 @@ from ..formats.dtypes import F32, FP4, FP8, WIDE
 from ..formats.layouts import ATOM_ROWS, COLUMNS, ROWS, GroupAtoms, round_up
 from ..formula import blocks
 from ..formula.values import Value
-from ..program.call import GROUPS, padded_depth
+from ..program.call import GROUPS, Call, padded_depth
 from ..program.epilogue import Epilogue
 from ..program.steps import View
 from .products import Scaling
 
 ANY_OUTPUT = (*WIDE, *FP8, FP4)
+RESULT_SCALES = ("sfd_row_tensor", "sfd_col_tensor")  # Of a grouped fusion's main result, in both directions.
 
 
-def result_view(e: Epilogue, name: str, dtype: str, value: Value) -> View:
-    option = next(filter(e.call.has, ("cd_major", "c_major", "d_major")), "cd_major")
-    return e.output_view(name, dtype, len(value.parts) == 2, e.call.choice(option, ("n", "m"), "n"))
+def is_wide(value: Value) -> bool:
+    """Whether it holds gate and up."""
+    return len(value.parts) == 2
+
+
+def _major(call: Call) -> str:
+    """Each wrapper has one of three names for the option."""
+    for option in ("cd_major", "c_major", "d_major"):
+        if call.has(option):
+            return call.choice(option, ("n", "m"))
+    return "n"
 
 
 def store_result(e: Epilogue, name: str, dtype: str, value: Value) -> None:
-    e.store(result_view(e, name, dtype, value), value)
+    """Declares a result as large as the problem, and stores the value in it."""
+    e.store(e.output_view(name, dtype, is_wide(value), _major(e.call)), value)
 
 
 def scales_view(e: Epilogue, name: str, scaling: Scaling, axis: int, wide: bool) -> View:
     """The scales of a result's blocks along `axis`. The view includes the atoms' unused columns, which become zero."""
-    call, (rows, width, groups) = e.call, e.shape(wide)
+    call = e.call
+    rows, width, groups = e.shape(wide)
     shape = (rows, width, groups) if axis == COLUMNS else (width, rows, groups)
     call.allocate_scales(name, scaling.allocated, shape, scaling.block)
     view = call.scales(name, scaling.stored, scaling.dtype, shape, scaling.block)
@@ -42,19 +53,25 @@ def scales_view(e: Epilogue, name: str, scaling: Scaling, axis: int, wide: bool)
 def store_quantized(
     e: Epilogue, name: str, scales: str, dtype: str, value: Value, scaling: Scaling, axis: int, norm: Value
 ) -> None:
+    """Stores the value as `dtype` in blocks along `axis`, and the blocks' scales in the array named `scales`."""
     codes, scale = blocks.quantize(e.masked(value), dtype, scaling.dtype, axis, scaling.block, norm)
     store_result(e, name, dtype, codes)
-    e.store(scales_view(e, scales, scaling, axis, len(value.parts) == 2), scale)
+    e.store(scales_view(e, scales, scaling, axis, is_wide(value)), scale)
 
 
 def quantizes(e: Epilogue, scales: Sequence[str], in_wrapper: bool, *, drops_norm: bool = False) -> bool:
-    """A wrapper decides from the dtypes; a class quantises when it is given the scales and `norm_const`."""
-    call, names = e.call, [*scales, "norm_const_tensor"]
+    """Whether the result is block-quantised.
+
+    A class quantises when it is given the `scales` and `norm_const`. A wrapper does so if `in_wrapper`, and otherwise
+    refuses a `norm_const` unless it `drops_norm`.
+    """
+    call = e.call
     if not call.allocating:
-        for name in names if any(map(call.has, names)) else ():
-            if not call.has(name):
-                call.fail(name, f"is required: {', '.join(names)} go together")
-        return call.has(names[0])
+        names = [*scales, "norm_const_tensor"]
+        missing = [name for name in names if not call.has(name)]
+        if missing and missing != names:
+            call.fail(missing[0], f"is required: {', '.join(names)} go together")
+        return not missing
     if in_wrapper and not call.has("norm_const_tensor"):
         call.fail("norm_const_tensor", "is required when FP8 inputs are used, or an output is block-quantised")
     if not in_wrapper and not drops_norm:
@@ -73,9 +90,8 @@ def store_both_ways(
         return
     store_result(e, name, dtype, value)
     if has_d_col and e.call.allocating:  # Nothing is written to it, but callers expect the key to hold an array.
-        e.call.allocate_matrix(
-            "d_col_tensor", dtype, e.shape(len(value.parts) == 2), fill=0 if e.call.functional else None
-        )
+        fill = 0 if e.call.functional else None
+        e.call.allocate_matrix("d_col_tensor", dtype, e.shape(is_wide(value)), fill=fill)
         e.call.output("d_col_tensor")
 
 
@@ -88,7 +104,11 @@ def store_amax(
     name: str = "amax_tensor",
     start: float = float("-inf"),
 ) -> None:
-    """`shape` is (groups, sides of the value, ...), or all ones for a single maximum."""
+    """Raises an array to the value's largest magnitude.
+
+    A wrapper makes the array if `in_wrapper`. `shape` is (groups, sides of the value, ...), or all ones for a single
+    maximum.
+    """
     call = e.call
     if in_wrapper:
         call.allocate(name, F32, shape, fill=start)
@@ -98,6 +118,7 @@ def store_amax(
 
 
 def reject_scaled_options(e: Epilogue) -> None:
+    """Refuses the arguments that mean nothing with 16-bit inputs."""
     names = ("d_col_tensor", "sfd_row_tensor", "sfd_col_tensor", "amax_tensor", "norm_const_tensor")
     e.call.forbid(names, "with 16-bit inputs")
     if e.call.flag("discrete_col_sfd"):

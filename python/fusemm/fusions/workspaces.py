@@ -20,14 +20,17 @@ _SLOT_ROWS = 128
 def dprob_workspace_shape(
     valid_m: int, n: int, mma_tiler_mn: Pair = (256, 256), cluster_shape_mn: Pair | None = None
 ) -> tuple[int, int, int]:
+    """The shape of the float32 workspace for `dprob`."""
     return valid_m, 1, 1
 
 
 def dbias_workspace_shape(valid_m: int, n: int, mma_tiler_mn: Pair = (256, 256)) -> tuple[int, int, int]:
+    """The shape of the bfloat16 workspace for `dbias`: a slot for each 128 rows."""
     return ceil_div(valid_m, _SLOT_ROWS), n, 1
 
 
 def cleared_dprob_slot(e: Epilogue) -> View:
+    """Zeroes the `dprob` workspace, and returns its first slot."""
     view = e.call.matrix("dprob_workspace_tensor", (F32,), (e.problem.rows, None, 1))
     e.call.output(view.buffer)
     zero(e.call, view)
@@ -35,7 +38,9 @@ def cleared_dprob_slot(e: Epilogue) -> View:
 
 
 def dbias_totals(e: Epilogue) -> View:
-    groups, width = e.problem.groups, e.problem.columns
+    """A temporary for each expert's column sums, which `spread_dbias` reads."""
+    groups = e.problem.groups
+    width = e.problem.columns
     e.call.temporary("dbias_totals", F32, (groups, width), fill=0)
     return e.call.vector("dbias_totals", (F32,), (GROUPS, groups), (COLUMNS, width))
 
@@ -46,9 +51,11 @@ def _slots(call: Call, name: str, rows: int, width: int) -> View:
 
 
 def spread_dbias(e: Epilogue) -> None:
+    """Writes each expert's totals to its first slot of the workspace, and zeros to its others."""
     step = Epilogue(e.call, e.problem._replace(depth=0))
     totals = step.load(e.call.vector("dbias_totals", (F32,), (GROUPS, e.problem.groups), (COLUMNS, e.problem.columns)))
-    step.store(_slots(e.call, "dbias_workspace_tensor", *e.shape()[:2]), where(row_in_group() < 1.0, totals, 0.0))
+    rows, width, _ = e.shape()
+    step.store(_slots(e.call, "dbias_workspace_tensor", rows, width), where(row_in_group() < 1.0, totals, 0.0))
     e.call.output("dbias_workspace_tensor")
     step.finish()
 
@@ -67,7 +74,8 @@ def _reduce_dprob(call: Call) -> None:
 @Operation
 def _reduce_dbias(call: Call) -> None:
     count, width, _ = call.matrix("dbias_workspace", (BF16,), (None, None, 1)).shape
-    rows, groups = count * _SLOT_ROWS, read_ends(call, "padded_offsets")
+    rows = count * _SLOT_ROWS
+    groups = read_ends(call, "padded_offsets")
     call.allocate("dbias_tensor", BF16, (groups, width, 1), fill=0)
     step = Epilogue(call, Problem("ragged_rows", rows, width, groups, ends="padded_offsets"))
     first_slot = where(row_in_group() < 1.0, step.load(_slots(call, "dbias_workspace", rows, width)), 0.0)
@@ -77,10 +85,9 @@ def _reduce_dbias(call: Call) -> None:
 
 
 def reduce_dprob_workspace(dprob_workspace: Array, dprob_tensor: Array = None, current_stream: Stream = None) -> Array:
-    """Adds to `dprob_tensor`, or to zeros, and returns it."""
-    return _reduce_dprob({"dprob_workspace": dprob_workspace, "dprob_tensor": dprob_tensor}, current_stream)[
-        "dprob_tensor"
-    ]
+    """Adds the workspace's slots to `dprob_tensor`, or to zeros, and returns it."""
+    arguments = {"dprob_workspace": dprob_workspace, "dprob_tensor": dprob_tensor}
+    return _reduce_dprob(arguments, current_stream)["dprob_tensor"]
 
 
 def reduce_dbias_workspace(
@@ -90,6 +97,6 @@ def reduce_dbias_workspace(
     mma_tiler_mn: Pair = (256, 256),
     current_stream: Stream = None,
 ) -> Array:
-    """Adds to `dbias_tensor`, or to zeros, and returns it."""
+    """Adds each expert's slots of the workspace to `dbias_tensor`, or to zeros, and returns it."""
     arguments = {"dbias_workspace": dbias_workspace, "padded_offsets": padded_offsets, "dbias_tensor": dbias_tensor}
     return _reduce_dbias(arguments, current_stream)["dbias_tensor"]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..formats.dtypes import F32, I32, WIDE
 from ..formats.layouts import COLUMNS, ROWS
-from ..formula.values import Value
+from ..formula.values import NO_ADDEND, Value
 from ..program.call import GROUPS, Call, shape_mismatch
 from ..program.epilogue import GATE_LAYOUTS, Epilogue
 from ..program.quantized import read_quantized
@@ -108,7 +108,7 @@ class Pass:
         return self.call.vector(name, WIDE, (GROUPS, self.groups), (COLUMNS, width))
 
     def bias(self, e: Epilogue, name: str, wide: bool = False) -> Any:
-        return e.load(self._bias_view(name, e.shape(wide)[1]), wide) if self.call.has(name) else 0.0
+        return e.load(self._bias_view(name, e.shape(wide)[1]), wide) if self.call.has(name) else NO_ADDEND
 
     def per_row(self, e: Epilogue, name: str | None) -> Any:
         return e.load(self.call.vector(name, (F32,), (ROWS, e.problem.rows))) if name else 1.0

@@ -8,6 +8,7 @@ makes the fingerprint unique, so that doubt costs a recompile and never gives a 
 import copyreg
 import dis
 import hashlib
+import logging
 import os
 import sys
 import sysconfig
@@ -18,10 +19,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import (
+    ClassMethodDescriptorType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
+
+logger = logging.getLogger("fusemm")
 
 LITERALS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 """The types whose `repr` is their whole value."""
@@ -176,6 +187,8 @@ class _Description:
             self._add_all("context variable", (value.name, *_current(value)))
         elif isinstance(value, weakref.ref):
             self._add_all("weak reference", [value()])
+        elif isinstance(value, GetSetDescriptorType | ClassMethodDescriptorType):  # A member of a class written in C.
+            self._write(value)
         elif isinstance(value, _LOCKS):
             self._write("lock")
         elif value is os.environ:
@@ -294,5 +307,6 @@ def fingerprint(value: Any) -> str:
     try:
         description.add(value)
         return description.finish()
-    except Exception:  # Taking an object apart runs its own code, which may raise anything.
+    except Exception as error:  # Taking an object apart runs its own code, which may raise anything.
+        logger.info("a kernel refers to something that no cache key can hold, so it is compiled anew: %r", error)
         return uuid.uuid4().hex

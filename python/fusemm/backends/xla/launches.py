@@ -2,14 +2,14 @@
 
 `cutlass_call` compiles again for every shape and in every process. So it is used once per kernel, on placeholders, and
 the custom call that it lowers to is kept in the disk cache. Sizes and scalars then travel as the shapes of empty
-results, `(0, high bits, low bits)`, which cost no memory and which that code reads at each launch.
+results, the *carriers*: `(0, high bits, low bits)`. They cost no memory, and that code reads them at each launch.
 """
 
 import json
 import threading
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,7 +26,23 @@ from ..cute.lowering import Launch
 from .fences import fenced
 
 _LOW_BITS = 30
-_custom_calls: dict[Any, tuple[str, dict[str, bytes | int]]] = {}
+
+
+class _Wiring(NamedTuple):
+    """How a launch's buffers map to those of its custom call: inputs, then the outputs that alias none."""
+
+    places: tuple[int, ...]  # Of each address that the kernel takes, among those buffers.
+    inputs: int
+    outputs: int
+    aliases: tuple[tuple[int, int], ...]  # (input, output)
+
+
+class _CustomCall(NamedTuple):
+    target: str
+    settings: dict[str, bytes | int]
+
+
+_custom_calls: dict[Any, _CustomCall] = {}
 _lock = threading.Lock()
 
 
@@ -34,17 +50,35 @@ def _carrier(number: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((0, number >> _LOW_BITS, number & (2**_LOW_BITS - 1)), np.uint8)
 
 
-def _plain(attribute: Any) -> int | str:
-    """A setting of the custom call, as JSON can hold it."""
+def _as_json(attribute: Any) -> int | str:
     return attribute.value if isinstance(attribute, ir.IntegerAttr) else ir.StringAttr(attribute).value_bytes.hex()
 
 
-def _build(signature: Any, places: tuple[int, ...], inputs: int, outputs: int, aliases: Any, arch: str) -> bytes:
+def _find_custom_call(lowered: Any) -> tuple[str, dict[str, int | str]]:
+    found = []
+
+    def visit(operation: Any) -> Any:
+        if operation.name == "stablehlo.custom_call" and "mhlo.backend_config" in operation.attributes:
+            settings = {item.name: _as_json(item.attr) for item in operation.attributes["mhlo.backend_config"]}
+            found.append((ir.StringAttr(operation.attributes["call_target_name"]).value, settings))
+        return ir.WalkResult.ADVANCE
+
+    lowered.compiler_ir("stablehlo").operation.walk(visit)
+    (custom_call,) = found
+    return custom_call
+
+
+def _build(signature: Any, wiring: _Wiring, arch: str) -> bytes:
+    """The custom call's target and settings, compiled code included, as JSON."""
     kernel, addresses, sizes, scalars = signature
+    numbers = sizes + scalars
 
     def arguments(buffers: Any) -> dict[str, Any]:
-        args = {name: Int64(buffers[place].iterator.toint()) for name, place in zip(addresses, places, strict=True)}
-        for name, carrier in zip(sizes + scalars, buffers[inputs + outputs - len(aliases) :], strict=True):
+        args = {}
+        for name, place in zip(addresses, wiring.places, strict=True):
+            args[name] = Int64(buffers[place].iterator.toint())
+        carriers = buffers[wiring.inputs + wiring.outputs - len(wiring.aliases) :]
+        for name, carrier in zip(numbers, carriers, strict=True):
             number = (Int64(carrier.shape[1]) << _LOW_BITS) | Int64(carrier.shape[2])
             args[name] = as_float(Int32(number)) if name in scalars else number
         return args
@@ -53,42 +87,37 @@ def _build(signature: Any, places: tuple[int, ...], inputs: int, outputs: int, a
     def entry(stream: Any, *buffers: Any) -> None:
         kernels.launch(kernel, arguments(buffers), stream)
 
-    byte, results = jax.ShapeDtypeStruct((1,), np.uint8), outputs + len(sizes + scalars)
+    placeholder = jax.ShapeDtypeStruct((1,), np.uint8)
+    results = [placeholder] * wiring.outputs + [_carrier(0)] * len(numbers)
     function = cutlass_call(
         entry,
-        output_shape_dtype=[byte] * outputs + [_carrier(0)] * (results - outputs),
-        input_spec=[TensorSpec(ptr_assumed_align=1)] * inputs,
-        output_spec=[TensorSpec(ptr_assumed_align=1)] * results,
-        input_output_aliases=dict(aliases),
+        output_shape_dtype=results,
+        input_spec=[TensorSpec(ptr_assumed_align=1)] * wiring.inputs,
+        output_spec=[TensorSpec(ptr_assumed_align=1)] * len(results),
+        input_output_aliases=dict(wiring.aliases),
         compile_options=f"--gpu-arch {arch}",
     )
-    found = []
-
-    def visit(operation: Any) -> Any:
-        if operation.name == "stablehlo.custom_call" and "mhlo.backend_config" in operation.attributes:
-            settings = {item.name: _plain(item.attr) for item in operation.attributes["mhlo.backend_config"]}
-            found.append((ir.StringAttr(operation.attributes["call_target_name"]).value, settings))
-        return ir.WalkResult.ADVANCE
-
     with TRACING:
-        lowered = jax.jit(function).trace(*[byte] * inputs).lower(lowering_platforms=("cuda",))
-    lowered.compiler_ir("stablehlo").operation.walk(visit)
-    (custom_call,) = found
-    return json.dumps(custom_call).encode()
+        lowered = jax.jit(function).trace(*[placeholder] * wiring.inputs).lower(lowering_platforms=("cuda",))
+    return json.dumps(_find_custom_call(lowered)).encode()
 
 
-def _custom_call(*key: Any) -> tuple[str, dict[str, bytes | int]]:
+def _custom_call(signature: Any, wiring: _Wiring, arch: str) -> _CustomCall:
+    key = (signature, wiring, arch)
     with _lock:
         if key not in _custom_calls:
             register_ffi()
-            # `cutlass_call` builds its host code for the processor that it runs on.
-            description = f"{key!r} in JAX {jax.__version__} on {cache.processor()}"
-            target, settings = json.loads(cache.fetch(description, lambda: _build(*key)))
-            _custom_calls[key] = (
-                target,
-                {name: x if isinstance(x, int) else bytes.fromhex(x) for name, x in settings.items()},
-            )
+            stored = cache.fetch(f"{key!r} in JAX {jax.__version__}", lambda: _build(signature, wiring, arch))
+            target, settings = json.loads(stored)
+            decoded = {name: x if isinstance(x, int) else bytes.fromhex(x) for name, x in settings.items()}
+            _custom_calls[key] = _CustomCall(target, decoded)
         return _custom_calls[key]
+
+
+def _carriers(launch: Launch, scalars: Mapping[str, float]) -> list[jax.ShapeDtypeStruct]:
+    floats = [scalars[name] if value is None else value for name, value in launch.scalars.items()]
+    float_bits = [int(np.float32(value).view(np.uint32)) for value in floats]
+    return [_carrier(number) for number in (*launch.sizes.values(), *float_bits)]
 
 
 def run(
@@ -101,23 +130,24 @@ def run(
 ) -> None:
     """Replaces the entries of `values` that the launch writes. `shapes` describes those that have no value yet."""
     used = list(dict.fromkeys(launch.buffers.values()))
-    inputs, outputs = [name for name in used if name in values], [name for name in used if name in launch.writes]
+    inputs = [name for name in used if name in values]
+    outputs = [name for name in used if name in launch.writes]
     aliases = tuple((inputs.index(name), index) for index, name in enumerate(outputs) if name in inputs)
-    places = tuple(map([*dict.fromkeys(inputs + outputs)].index, launch.buffers.values()))
-    target, settings = _custom_call(launch.signature, places, len(inputs), len(outputs), aliases, arch)
-    floats = [scalars[name] if value is None else value for name, value in launch.scalars.items()]
-    numbers = [*launch.sizes.values(), *(int(np.float32(value).view(np.uint32)) for value in floats)]
-    results = [
-        jax.ShapeDtypeStruct(x.shape, x.dtype)
-        for x in (values[name] if name in values else shapes[name] for name in outputs)
-    ]
-    call = jax.ffi.ffi_call(
+    buffers = list(dict.fromkeys(inputs + outputs))
+    places = tuple(buffers.index(name) for name in launch.buffers.values())
+    target, settings = _custom_call(launch.signature, _Wiring(places, len(inputs), len(outputs), aliases), arch)
+
+    known = {**shapes, **values}
+    results = [jax.ShapeDtypeStruct(known[name].shape, known[name].dtype) for name in outputs]
+    ffi_call = jax.ffi.ffi_call(
         target,
-        results + [_carrier(number) for number in numbers],
+        results + _carriers(launch, scalars),
         has_side_effect=has_side_effect,
         input_output_aliases=dict(aliases),
         vmap_method="sequential",
     )
-    call = partial(call, **settings)
-    written = (sequential_vmap(fenced(call)) if aliases else call)(*(values[name] for name in inputs))
-    values.update(zip(outputs, written, strict=False))
+    call = partial(ffi_call, **settings)
+    if aliases:
+        call = sequential_vmap(fenced(call))
+    written = call(*(values[name] for name in inputs))
+    values.update(zip(outputs, written, strict=False))  # The carriers come last, and are dropped.

@@ -13,5 +13,9 @@ def _axes(x: Any) -> frozenset[Any]:
 def varying_like(arrays: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
     """Marks each array as varying along every axis that any input does."""
     wanted = frozenset().union(*map(_axes, inputs.values()))
-    missing = {name: tuple(sorted(wanted - _axes(x), key=str)) for name, x in arrays.items()}
-    return {name: jax.lax.pcast(x, missing[name], to="varying") if missing[name] else x for name, x in arrays.items()}
+
+    def marked(x: Any) -> Any:
+        missing = tuple(sorted(wanted - _axes(x), key=str))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return {name: marked(x) for name, x in arrays.items()}

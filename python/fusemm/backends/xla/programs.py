@@ -15,57 +15,61 @@ from ..cute.compiler import lower_for_device
 from ..cute.lowering import Lowering
 from ..host import evaluator
 from . import launches
+from .derivatives import not_differentiable
 from .manual_axes import varying_like
+from .sharding import warn_if_gathered
 
 Arrays = dict[str, Any]
-Scalars = tuple[tuple[str, float], ...]
+Scalars = tuple[tuple[str, float], ...]  # By name. As pairs, so that `jit` can take them as a static argument.
 
 
-def _shapes(program: Program) -> dict[str, jax.ShapeDtypeStruct]:
+def _allocations(program: Program) -> dict[str, jax.ShapeDtypeStruct]:
     return {
         name: jax.ShapeDtypeStruct(buffer.shape, np.dtype(U8 if buffer.dtype == FP4 else buffer.dtype))
         for name, buffer in program.allocations.items()
     }
 
 
-def _tile_steps(program: Program) -> list[FusedStep]:
-    return [step for step in program.steps if isinstance(step, FusedStep)]
+def _pointer_arrays(program: Program) -> set[str]:
+    """Those that an epilogue reads or writes through."""
+    steps = [step for step in program.steps if isinstance(step, FusedStep)]
+    return {view.buffer for step in steps for view in step.views.values() if view.indirect}
 
 
 def on_host(program: Program, scalars: Scalars, given: Arrays) -> Arrays:
-    """`jax.pure_callback` copies its inputs on XLA's threads, and hangs if all of those are in callbacks."""
-    shapes = _shapes(program)
+    """Runs on XLA's own buffers. `jax.pure_callback` copies on XLA's threads, and hangs if all are in callbacks."""
+    allocations = _allocations(program)
 
     def callback(context: Any, outputs: Arrays, inputs: Arrays) -> None:
         arrays = {name: np.asarray(x) for name, x in (inputs | outputs).items()}
-        for name in inputs.keys() & outputs.keys():
+        for name in inputs.keys() & outputs.keys():  # A given output is the starting value of a new array.
             arrays[name][...] = np.asarray(inputs[name])
-        arrays |= {name: np.empty(x.shape, x.dtype) for name, x in shapes.items() if name not in outputs}
+        for name in allocations.keys() - outputs.keys():
+            arrays[name] = np.empty(allocations[name].shape, allocations[name].dtype)
         evaluator.run(program, {name: array.ctypes.data for name, array in arrays.items()}, dict(scalars))
 
-    results = {
-        name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in (given | shapes).items() if name in program.outputs
-    }
+    known = given | allocations
+    results = {name: jax.ShapeDtypeStruct(known[name].shape, known[name].dtype) for name in program.outputs}
     return varying_like(buffer_callback(callback, results, vmap_method="sequential")(given), given)
 
 
 def on_gpu(program: Program, lowering: Lowering, scalars: Scalars, given: Arrays) -> Arrays:
-    shapes = _shapes(program) | {
-        name: jax.ShapeDtypeStruct((size,), np.uint8) for name, size in lowering.scratch.items()
-    }
-    pointers = {view.buffer for step in _tile_steps(program) for view in step.views.values() if view.indirect}
+    """Threads the program's buffers through one custom call for each launch."""
+    scratch = {name: jax.ShapeDtypeStruct((size,), np.uint8) for name, size in lowering.scratch.items()}
+    allocations = _allocations(program) | scratch
+    pointers = _pointer_arrays(program)
     values = dict(given)
 
     def zeros(name: str) -> jax.Array:
-        return jnp.zeros(shapes[name].shape, shapes[name].dtype)
+        return jnp.zeros(allocations[name].shape, allocations[name].dtype)
 
     for launch in lowering.launches:
-        for name in sorted(
-            set(launch.buffers.values()) - launch.writes - set(values)
-        ):  # Empty, so that nothing wrote it.
+        never_written = set(launch.buffers.values()) - launch.writes - set(values)  # Because they are empty.
+        for name in sorted(never_written):
             values[name] = zeros(name)
         values = varying_like(values, given)
-        launches.run(launch, lowering.target.arch, values, shapes, dict(scalars), bool(pointers & launch.writes))
+        writes_through_pointers = bool(pointers & launch.writes)
+        launches.run(launch, lowering.target.arch, values, allocations, dict(scalars), writes_through_pointers)
     results = {name: values[name] if name in values else zeros(name) for name in program.outputs}
     return varying_like(results, given)
 
@@ -75,26 +79,36 @@ def _first_gpu() -> Any:
 
 
 class XlaRunner:
+    """Runs a program on JAX arrays or tracers. `device_type` is None unless some array is committed to a device."""
+
     def __init__(self, program: Program, idle_clusters: int, device_type: str | None) -> None:
-        self.program, self._idle_clusters, self._device_type = program, idle_clusters, device_type
-        numbered = [step for step in program.steps if isinstance(step, FusedStep | Custom)]
-        self._late = [name for step in numbered for name, value in step.scalars.items() if value is None]
-        self._has_host = all(step.host for step in numbered if isinstance(step, Custom))
+        self.program = program
+        self._idle_clusters = idle_clusters
+        self._device_type = device_type
+        steps = [step for step in program.steps if isinstance(step, FusedStep | Custom)]
+        self._runtime_floats = [name for step in steps for name, value in step.scalars.items() if value is None]
+        self._runs_on_host = all(step.host for step in steps if isinstance(step, Custom))
         self._jitted = jax.jit(self._trace, static_argnums=0)
 
     def __call__(self, arguments: Mapping[str, Any], stream: int | None) -> Arrays:
         if stream is not None:
             raise ValueError("stream must be None with JAX arrays, whose work runs on XLA's stream")
-        scalars = tuple((name, float(arguments[name])) for name in self._late)
+        scalars = tuple((name, float(arguments[name])) for name in self._runtime_floats)
         return self._jitted(scalars, {name: arguments[name] for name in self.program.given})
 
     def _trace(self, scalars: Scalars, given: Arrays) -> Arrays:
-        host, gpu = partial(on_host, self.program, scalars), _first_gpu()
+        first = self.program.given[0]
+        given = not_differentiable(given)
+        given[first] = warn_if_gathered(given[first])
+        host = partial(on_host, self.program, scalars)
+        gpu = _first_gpu()
         if gpu is None or self._device_type == "cpu":
-            if not self._has_host:
-                raise ValueError(f"{self.program.given[0]} is a host array, and this kernel runs only on a GPU")
+            if not self._runs_on_host:
+                raise ValueError(f"{first} is a host array, and this kernel runs only on a GPU")
             return host(given)
-        # Inside jit, only XLA knows where the arrays will be.
         lowering = lower_for_device(self.program, gpu.local_hardware_id, self._idle_clusters)
         device = partial(on_gpu, self.program, lowering, scalars)
-        return jax.lax.platform_dependent(given, cpu=host, cuda=device) if self._has_host else device(given)
+        if not self._runs_on_host:
+            return device(given)
+        # Inside jit, only XLA knows where the arrays will be.
+        return jax.lax.platform_dependent(given, cpu=host, cuda=device)
