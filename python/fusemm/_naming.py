@@ -5,6 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 
+def find_by_name(module_name: str, qualified_name: str) -> Any:
+    """What a loaded module holds under that dotted name, or None."""
+    found: Any = sys.modules.get(module_name)
+    for name in qualified_name.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
 class NamedAfterFunction:
     """A base for objects that take the place of a function in its module."""
 
@@ -16,7 +24,4 @@ class NamedAfterFunction:
 
     def _has_replaced_function(self) -> bool:
         """If so, `pickle` cannot find the function by its name, but it can find this object."""
-        found: Any = sys.modules.get(self.__module__)
-        for name in self.__qualname__.split("."):
-            found = getattr(found, name, None)
-        return found is self
+        return find_by_name(self.__module__, self.__qualname__) is self

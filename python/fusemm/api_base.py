@@ -1,10 +1,11 @@
 """`APIBase`, the check-compile-execute contract of every fusion class, and the types around it."""
 
 import logging
+import operator
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from . import tensor_adapter
@@ -28,10 +29,12 @@ _warned_lock = threading.Lock()
 
 
 def is_power_of_2(n: int) -> bool:
+    """Whether `n` is 1, 2, 4 and so on."""
     return n > 0 and n & (n - 1) == 0
 
 
 def is_sm107_device() -> bool:
+    """Whether the current GPU has compute capability 10.7."""
     return tensor_adapter.cuda_is_available() and tensor_adapter.get_compute_capability() == (10, 7)
 
 
@@ -41,6 +44,7 @@ def get_device_type() -> str:
 
 
 def warn_experimental_api_once(logger: logging.Logger, api_name: str) -> None:
+    """Logs that the API is experimental, the first time that a process names it."""
     with _warned_lock:
         if api_name in _warned:
             return
@@ -85,8 +89,9 @@ class TupleDict(dict[str, Any]):
         return dict.__getitem__(self, key)
 
 
-def _require_one_of(found: Any, wanted: Any, message: str, same: Any = lambda a, b: a == b) -> None:
-    if not any(same(found, option) for option in (wanted if isinstance(wanted, list) else [wanted])):
+def _require_one_of(found: Any, wanted: Any, message: str, same: Callable[[Any, Any], bool] = operator.eq) -> None:
+    options = wanted if isinstance(wanted, list) else [wanted]
+    if not any(same(found, option) for option in options):
         raise ValueError(f"{message}: expected {wanted}, got {found}")
 
 
@@ -94,8 +99,24 @@ def _same_dtype(a: Any, b: Any) -> bool:
     return a is b or (dtype_name(a) is not None and dtype_name(a) == dtype_name(b))
 
 
+def _in_fp4_elements(
+    name: str, shape: tuple[int, ...], stride: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """From a shape and strides that count bytes, each of which holds two elements along the contiguous axis."""
+    if 1 not in stride:
+        raise RuntimeError(f"{name} tensor holds packed FP4 but has no axis of stride 1: {stride}")
+    packed = stride.index(1)
+    shape = tuple(2 * extent if axis == packed else extent for axis, extent in enumerate(shape))
+    stride = tuple(step if axis == packed else 2 * step for axis, step in enumerate(stride))
+    return shape, stride
+
+
 class APIBase(ABC):
-    """Built from samples, of which it keeps only metadata. Data comes through `execute` alone."""
+    """The contract of a fusion's class: `check_support`, `compile`, and then `execute` any number of times.
+
+    An instance is built from samples, of which it keeps only metadata. Data comes through `execute` alone. The methods
+    with a leading underscore are cuDNN frontend's helpers for subclasses.
+    """
 
     def __init__(self) -> None:
         self._is_supported = False
@@ -106,16 +127,18 @@ class APIBase(ABC):
 
     @abstractmethod
     def check_support(self) -> bool:
-        """Returns True or raises."""
+        """Returns True if the samples and options can be run, and raises otherwise."""
 
     @abstractmethod
-    def compile(self) -> None: ...
+    def compile(self) -> None:
+        """Prepares the kernels, and sets `_compiled_kernel`."""
 
     @abstractmethod
     def execute(self, *args: Any, **kwargs: Any) -> Any:
         """Enqueues the work on the caller's buffers."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """`execute`, after `compile` if that has not run."""
         if self._compiled_kernel is None:
             self.compile()
         return self.execute(*args, **kwargs)
@@ -136,28 +159,27 @@ class APIBase(ABC):
             return None
         packed_bytes = self._interpret_uint8_as_fp4x2 if interpret_uint8_as_fp4x2 is None else interpret_uint8_as_fp4x2
         if isinstance(tensor, TensorDesc):
-            shape, stride, device = tensor.shape, tensor.stride, tensor.device
+            shape = tensor.shape
+            stride = tensor.stride
+            device = tensor.device
             packed_bytes = packed_bytes or tensor.interpret_uint8_as_fp4x2
         else:
-            shape, stride = tensor_adapter.get_shape(tensor), tensor_adapter.get_strides(tensor)
+            shape = tensor_adapter.get_shape(tensor)
+            stride = tensor_adapter.get_strides(tensor)
             device = tensor_adapter.get_device(tensor)
-            if dtype_name(tensor.dtype) in ((FP4, U8) if packed_bytes else (FP4,)):
-                if 1 not in stride:
-                    raise RuntimeError(f"{name} tensor holds packed FP4 but has no axis of stride 1: {stride}")
-                packed = stride.index(1)
-                shape = tuple(extent * (1 + (axis == packed)) for axis, extent in enumerate(shape))
-                stride = tuple(step * (1 + (axis != packed)) for axis, step in enumerate(stride))
+            stored = dtype_name(tensor.dtype)
+            if stored == FP4 or (stored == U8 and packed_bytes):
+                shape, stride = _in_fp4_elements(name, shape, stride)
         dtype = tensor.dtype
         if canonical:
             from .datatypes import _convert_to_cutlass_data_type
 
-            dtype, stride = (
-                _convert_to_cutlass_data_type(dtype),
-                tensor_adapter.canonicalize_unit_dim_strides(shape, stride),
-            )
+            dtype = _convert_to_cutlass_data_type(dtype)
+            stride = tensor_adapter.canonicalize_unit_dim_strides(shape, stride)
         return TensorDesc(dtype, shape, stride, stride_order_of(shape, stride), device, packed_bytes, name)
 
     def _check_tensor_shape(self, tensor_or_shape: Any, shape: Any, name: str = "") -> Any:
+        """Returns the shape, which must be `shape`, or one of them if that is a list. So for strides and dtypes."""
         if tensor_or_shape is None:
             return None
         is_tensor = hasattr(tensor_or_shape, "shape")
@@ -188,11 +210,8 @@ class APIBase(ABC):
     def _check_dtype(self, tensor_or_dtype: Any, dtype: Any, name: str = "", extra_error_msg: str = "") -> Any:
         if tensor_or_dtype is None:
             return None
-        found = (
-            tensor_or_dtype
-            if dtype_name(tensor_or_dtype) and not hasattr(tensor_or_dtype, "device")
-            else (getattr(tensor_or_dtype, "dtype", tensor_or_dtype))
-        )
+        is_dtype = dtype_name(tensor_or_dtype) and not hasattr(tensor_or_dtype, "device")
+        found = tensor_or_dtype if is_dtype else getattr(tensor_or_dtype, "dtype", tensor_or_dtype)
         _require_one_of(found, dtype, f"{name} dtype mismatch {extra_error_msg}".rstrip(), _same_dtype)
         return found
 

@@ -10,8 +10,19 @@ from ..backends.cute.isa import compat, dsl
 from ..backends.cute.isa import instructions as isa
 from .splines import Node, mapped_nodes
 
-BLOCK = (32, 4, 4)
-_BLOCK_THREADS, _BOX_BYTES = 512, 47 * 1024
+# A block of threads takes a *brick* of a volume's points, and each of its warps one line.
+BRICK_WIDTH = 32
+BRICK_LINES = 4
+BRICK_PLANES = 4
+_WARP = 32
+_WARPS = BRICK_LINES * BRICK_PLANES
+_BLOCK_THREADS = _WARP * _WARPS
+
+# Shared memory holds the *box*, the part of the field that a brick touches, and then each warp's bounds on it.
+_BOX_BYTES = 47 * 1024
+_BOUNDS_BYTES = 32
+_MAX_BOX_EXTENT = 1024  # No box this long fits, and its size in bytes cannot overflow.
+_BANK_ROW_BYTES = 128
 
 
 class Window(NamedTuple):
@@ -23,6 +34,7 @@ class Window(NamedTuple):
     bound: int
 
     def nodes(self, xp: Any, field: Any) -> list[list[Node]]:
+        """For each axis, where the boundary sends them."""
         sides = zip(self.firsts, field.shape[len(self.batch) : -1], strict=True)
         return [mapped_nodes(xp, first, self.size, extent, self.bound) for first, extent in sides]
 
@@ -44,33 +56,43 @@ class _Unshared:
     lattice: Any
 
     def sample(self, field: Any, channel: Any, window: Window, sums: Callable[[Lattice], Any]) -> Any:
+        """`sums` of the window, read from the field itself."""
         return sums(self.lattice(field, channel, window))
 
 
 class Thread(_Unshared):
-    """Computes in the tensors' own dtype."""
+    """One point on a GPU thread, in the tensors' own dtype."""
 
-    where, variable = staticmethod(dsl.select), dsl.Var
+    where = staticmethod(dsl.select)
+    variable = dsl.Var
+    integer = Int32
 
     def __init__(self, real: Any) -> None:
-        self.real, self.integer, self._size = real, Int32, real.width // 8
+        self.real = real
 
     def floor(self, x: Any) -> Any:
+        """As NumPy's."""
         return self.real(cute.math.floor(x))
 
     def modulo(self, j: Any, period: Any) -> Any:
+        """As NumPy's, which is never negative."""
         flipped = j ^ (j >> 31)  # -1 - j if negative, whose remainder counts down from the period's end.
         rest = flipped - dsl.quotient(flipped, period) * period
         return dsl.select(j < 0, period - 1 - rest, rest)
 
     def range(self, count: Any) -> Any:
+        """A loop that is unrolled if its count is a constant."""
         return range(count) if isinstance(count, int) else dsl.loop(0, count)
 
     def lattice(self, field: Any, channel: Any, window: Window) -> Lattice:
-        *strides, between_channels = field.stride
-        origin = sum((index * x for index, x in zip(window.batch, strides, strict=False)), channel * between_channels)
-        sides = zip(window.nodes(self, field), strides[len(window.batch) :], strict=True)
-        nodes = [[node._replace(place=node.place * stride) for node in axis] for axis, stride in sides]
+        """Places are offsets in elements."""
+        *strides, channel_stride = field.stride
+        origin = channel * channel_stride
+        for index, stride in zip(window.batch, strides, strict=False):
+            origin = origin + index * stride
+        nodes = []
+        for along_axis, stride in zip(window.nodes(self, field), strides[len(window.batch) :], strict=True):
+            nodes.append([node._replace(place=node.place * stride) for node in along_axis])
 
         def add(offset: Any, amount: Any, live: Any) -> None:
             with dsl.when(live):
@@ -88,67 +110,92 @@ class Block(Thread):
 
     def __init__(self, real: Any) -> None:
         super().__init__(real)
+        self._element_bytes = real.width // 8
         x, y, z = cute.arch.thread_idx()
-        self._lane, self._warp = x, y + BLOCK[1] * z
-        self._box = Int32(cute.arch.alloc_smem(Int32, (_BOX_BYTES + _BLOCK_THREADS) // 4, 16).toint())
+        self._lane = x
+        self._warp = y + BRICK_LINES * z
+        words = (_BOX_BYTES + _WARPS * _BOUNDS_BYTES) // 4
+        self._box = Int32(cute.arch.alloc_smem(Int32, words, 16).toint())
 
     def _read_box(self, address: Any) -> Any:
-        return _read(cute.make_ptr(self.real, address, compat.AddressSpace.smem, assumed_align=self._size))
+        return _read(cute.make_ptr(self.real, address, compat.AddressSpace.smem, assumed_align=self._element_bytes))
+
+    def _bounds_of(self, warp: Any) -> Any:
+        return self._box + _BOX_BYTES + warp * _BOUNDS_BYTES
 
     def _bounds(self, window: Window) -> tuple[list[Any], list[Any]]:
-        """The box's corner, and its extents up to 1024. A maximum is the minimum of the complements."""
-        ends = [isa.warp_reduce("min", end) for end in (*window.firsts, *(~first for first in window.firsts))]
-        own, other = (self._box + _BOX_BYTES + warp * 32 for warp in (self._warp, self._lane & 15))
+        """The box's corner and extents. A maximum is found as the minimum of the complements."""
+        complements = [~first for first in window.firsts]
+        of_warp = [isa.warp_reduce("min", end) for end in (*window.firsts, *complements)]
+        other_warp = self._lane & (_WARPS - 1)
+        own = self._bounds_of(self._warp)
+        other = self._bounds_of(other_warp)
         with dsl.when(self._lane == 0):
-            isa.store_shared(own, ends[:4])
-            isa.store_shared(own + 16, ends[4:])
+            isa.store_shared(own, of_warp[:4])
+            isa.store_shared(own + 16, of_warp[4:])
         isa.sync_threads(0, _BLOCK_THREADS)
-        found = isa.load_shared(other, count=4) + isa.load_shared(other + 16, count=2)
-        ends = [isa.warp_reduce("min", end) for end in found]
-        sides = zip(ends[:3], ends[3:], strict=True)
-        return ends[:3], [dsl.least(~high, low + 1024) - low + window.size for low, high in sides]
+        of_other = isa.load_shared(other, count=4) + isa.load_shared(other + 16, count=2)
+        of_block = [isa.warp_reduce("min", end) for end in of_other]
+        corner = of_block[:3]
+        extents = []
+        for low, complement in zip(corner, of_block[3:], strict=True):
+            extents.append(dsl.least(~complement, low + _MAX_BOX_EXTENT) - low + window.size)
+        return corner, extents
 
     def _stage(self, field: Any, channel: Any, box: Window, extents: list[Any], plane_bytes: Any) -> None:
         """A thread copies one element of each plane. Lane i works out where plane i lies, for the whole warp."""
-        (planes, lines, width), (x, y, z) = extents, box.firsts
-        for first in dsl.loop(self._warp * 32, lines * width, _BLOCK_THREADS):
+        planes, lines, width = extents
+        first_plane, first_line, first_column = box.firsts
+        size = self._element_bytes
+        for first in dsl.loop(self._warp * _WARP, lines * width, _BLOCK_THREADS):
             index = dsl.least(first + self._lane, lines * width - 1)
             line = dsl.quotient(index, width)
-            element = box._replace(firsts=(x + self._lane, y + line, z + index - line * width), size=1)
-            origin, nodes, *_ = self.lattice(field, channel, element)
-            plane, down, across = (node for (node,) in nodes)
+            firsts = (first_plane + self._lane, first_line + line, first_column + index - line * width)
+            element = self.lattice(field, channel, box._replace(firsts=firsts, size=1))
+            plane, down, across = (node for (node,) in element.nodes)
             live = [Int32(1) if node.live is None else Int32(node.live) for node in (plane, down, across)]
             for number in dsl.loop(0, planes):
-                offset = origin + down.place + across.place + isa.shuffle(plane.place, number)
-                wanted = 1 if plane.live is None else isa.shuffle(live[0], number) & live[1] & live[2]
+                offset = element.origin + down.place + across.place + isa.shuffle(plane.place, number)
+                # How many elements to read. The copy fills in zeros for the rest.
+                count = 1 if plane.live is None else isa.shuffle(live[0], number) & live[1] & live[2]
                 with dsl.when(first + self._lane < lines * width):
-                    target = self._box + number * plane_bytes + index * self._size
-                    isa.copy_word_async(
-                        target, Int64((field.iterator + offset).toint()), self._size, wanted * self._size
-                    )
+                    target = self._box + number * plane_bytes + index * size
+                    source = Int64((field.iterator + offset).toint())
+                    isa.copy_word_async(target, source, size, count * size)
+
+    def _in_box(self, window: Window, corner: list[Any], strides: tuple[Any, ...]) -> Lattice:
+        """Places are offsets in bytes."""
+        nodes = [[Node(step * stride) for step in range(window.size)] for stride in strides]
+        origin = self._box
+        for first, low, stride in zip(window.firsts, corner, strides, strict=True):
+            origin = origin + (first - low) * stride
+        return Lattice(origin, nodes, self._read_box)
 
     def sample(self, field: Any, channel: Any, window: Window, sums: Callable[[Lattice], Any]) -> Any:
-        corner, (planes, lines, width) = self._bounds(window)
-        plane_bytes = (lines * width * self._size + 127) & -128  # So that moving between planes keeps the bank.
-        fits = (planes <= 32) & (planes * plane_bytes <= _BOX_BYTES)
+        """`sums` of the window, read from the box if that fits."""
+        corner, extents = self._bounds(window)
+        planes, lines, width = extents
+        size = self._element_bytes
+        # In whole rows of banks, so that moving between planes keeps the bank.
+        plane_bytes = (lines * width * size + (_BANK_ROW_BYTES - 1)) & -_BANK_ROW_BYTES
+        fits = (planes <= _WARP) & (planes * plane_bytes <= _BOX_BYTES)
         with dsl.when(fits):
-            self._stage(field, channel, window._replace(firsts=corner), [planes, lines, width], plane_bytes)
+            self._stage(field, channel, window._replace(firsts=corner), extents, plane_bytes)
         isa.commit_copies()
         isa.await_copies(0)
         isa.sync_threads(0, _BLOCK_THREADS)
-        strides = plane_bytes, width * self._size, self._size
-        offsets = ((x - low) * stride for x, low, stride in zip(window.firsts, corner, strides, strict=True))
-        nodes = [[Node(step * stride) for step in range(window.size)] for stride in strides]
-        boxed = Lattice(sum(offsets, self._box), nodes, self._read_box)
-        results = [dsl.Var(self.real(0.0)) for _ in strides]  # A value, or a slope along each axis.
-        for shared in dsl.branches(fits):
-            found = sums(boxed if shared else self.lattice(field, channel, window))
+        boxed = self._in_box(window, corner, strides=(plane_bytes, width * size, size))
+        results = [dsl.Var(self.real(0.0)) for _ in extents]  # A value, or a slope along each axis.
+        for from_box in dsl.branches(fits):
+            found = sums(boxed if from_box else self.lattice(field, channel, window))
             for result, value in zip(results, found, strict=False):
                 result.set(value)
         return [result.get() for result in results[: len(found)]]
 
 
 class _Cell:
+    """As `dsl.Var`."""
+
     def __init__(self, value: Any) -> None:
         self.set(value)
 
@@ -160,22 +207,35 @@ class _Cell:
 
 
 class AllPoints(_Unshared):
-    """Computes in float64."""
+    """Every point at once, in NumPy and in float64."""
 
-    where, floor, modulo, range, variable = staticmethod(np.where), np.floor, np.mod, range, _Cell
+    where = staticmethod(np.where)
+    floor = np.floor
+    modulo = np.mod
+    range = range
+    variable = _Cell
 
     def real(self, x: Any) -> Any:
+        """Converts to the type that sums have."""
         return np.asarray(x, np.float64)
 
     def integer(self, x: Any) -> Any:
+        """Converts to the type that node numbers have."""
         return x.astype(np.int64)
 
     def lattice(self, field: Any, channel: Any, window: Window) -> Lattice:
-        """Adding places joins them into an index."""
+        """Places are tuples, so that adding them joins them into an index."""
+
+        def read(element: Any) -> Any:
+            return self.real(field[(*element, channel)])
 
         def add(element: Any, amount: Any, live: Any) -> None:
-            *index, amounts = (np.broadcast_to(x, live.shape)[live] for x in (*element, channel, amount))
-            np.add.at(field, tuple(index), amounts)
+            def of_live_points(x: Any) -> Any:
+                return np.broadcast_to(x, live.shape)[live]
 
-        nodes = [[x._replace(place=(x.place,)) for x in axis] for axis in window.nodes(self, field)]
-        return Lattice(window.batch, nodes, lambda element: self.real(field[(*element, channel)]), add)
+            np.add.at(field, tuple(map(of_live_points, (*element, channel))), of_live_points(amount))
+
+        nodes = []
+        for along_axis in window.nodes(self, field):
+            nodes.append([node._replace(place=(node.place,)) for node in along_axis])
+        return Lattice(window.batch, nodes, read, add)

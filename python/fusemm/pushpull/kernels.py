@@ -11,62 +11,86 @@ from ..backends.cute.isa import dsl
 from ..formats.layouts import round_up
 from ..raw.api import kernel
 from . import point
-from .backends import BLOCK, AllPoints, Block, Thread
+from .backends import BRICK_LINES, BRICK_PLANES, BRICK_WIDTH, AllPoints, Block, Thread
 from .splines import DST1, DST2, Options
+
+_MAX_BRICK_THREADS = 2**17  # Along y and z, where a launch has at most 65535 blocks.
 
 
 def geometry(points: Sequence[int], options: Options) -> dict[str, Any]:
     """A volume's points are dealt in whole bricks, whose nodes overlap most. Any others are dealt in order."""
-    if options.dims == 3 and all(map(int.__ge__, points[::-1], BLOCK)):
-        counts = (points[-1], round_up(points[-2], BLOCK[1]), math.prod(points[:-3]) * round_up(points[-3], BLOCK[2]))
-        if max(counts[1:]) < 2**17:
-            return {"thread_count": (round_up(counts[0], BLOCK[0]), *counts[1:]), "group_size": BLOCK}
+    if options.dims == 3:
+        *batch, planes, lines, width = points
+        x = round_up(width, BRICK_WIDTH)
+        y = round_up(lines, BRICK_LINES)
+        z = math.prod(batch) * round_up(planes, BRICK_PLANES)
+        fills_a_brick = width >= BRICK_WIDTH and lines >= BRICK_LINES and planes >= BRICK_PLANES
+        if fills_a_brick and max(y, z) < _MAX_BRICK_THREADS:
+            return {"thread_count": (x, y, z), "group_size": (BRICK_WIDTH, BRICK_LINES, BRICK_PLANES)}
     return {"thread_count": math.prod(points)}
 
 
-def _unravel(index: Any, extents: Sequence[Any]) -> list[Any]:
-    q = []
-    for extent in extents[:0:-1]:
-        outer = dsl.quotient(index, extent)
-        q.append(index - outer * extent)
-        index = outer
-    return [index, *reversed(q)]
+def _unravel(number: Any, extents: Sequence[Any]) -> tuple[Any, ...]:
+    """The index of that element of a row-major array."""
+    inner = []
+    for extent in reversed(extents[1:]):
+        outer = dsl.quotient(number, extent)
+        inner.append(number - outer * extent)
+        number = outer
+    return (number, *reversed(inner))
 
 
 def _on_thread(operation: Callable[..., None], thread: Any, *arguments: Any) -> None:
-    *points, _ = (grid := arguments[-2]).shape
+    """Finds the thread's point, and runs the operation on it. The grid and the options are the last arguments."""
+    grid, options = arguments[-2:]
+    points = grid.shape[:-1]
     if not isinstance(thread, tuple):
-        return operation(Thread(grid.element_type), (*_unravel(thread, points),), *arguments)
-    q = [*_unravel(thread[2], [*points[:-3], (points[-3] + (BLOCK[2] - 1)) & -BLOCK[2]]), thread[1], thread[0]]
-    options = arguments[-1]
-    if operation in (point.pull, point.grad) and options.spline >= 2 and options.bound not in (DST1, DST2):
+        operation(Thread(grid.element_type), _unravel(thread, points), *arguments)
+        return
+    *batch, planes, lines, width = points
+    x, y, z = thread
+    padded_planes = (planes + (BRICK_PLANES - 1)) & -BRICK_PLANES
+    index = (*_unravel(z, [*batch, padded_planes]), y, x)
+    only_reads = operation in (point.pull, point.grad)
+    if only_reads and options.spline >= 2 and options.bound not in (DST1, DST2):
+        block = Block(grid.element_type)
         # Threads past an edge repeat the last point, which is harmless as nothing is added to.
-        return operation(Block(grid.element_type), (*map(dsl.least, q, [n - 1 for n in points]),), *arguments)
-    with dsl.when((q[-3] < points[-3]) & (q[-2] < points[-2]) & (q[-1] < points[-1])):
-        return operation(Thread(grid.element_type), (*q,), *arguments)
+        last_point = [extent - 1 for extent in points]
+        operation(block, tuple(map(dsl.least, index, last_point)), *arguments)
+        return
+    with dsl.when((index[-3] < planes) & (y < lines) & (x < width)):
+        operation(Thread(grid.element_type), index, *arguments)
 
 
 def _on_host(operation: Callable[..., None]) -> Callable[..., None]:
-    return lambda *arguments: operation(AllPoints(), tuple(np.indices(arguments[-2].shape[:-1])), *arguments)
+    def run(*arguments: Any) -> None:
+        grid = arguments[-2]
+        operation(AllPoints(), tuple(np.indices(grid.shape[:-1])), *arguments)
+
+    return run
 
 
 @kernel(outputs=["out"], host=_on_host(point.pull))
 def pull(thread: Any, out: Any, inp: Any, grid: Any, options: Constexpr) -> None:
+    """`point.pull` on one thread."""
     _on_thread(point.pull, thread, out, inp, grid, options)
 
 
 @kernel(outputs=["out"], host=_on_host(point.push))
 def push(thread: Any, out: Any, inp: Any, grid: Any, options: Constexpr) -> None:
+    """`point.push` on one thread."""
     _on_thread(point.push, thread, out, inp, grid, options)
 
 
 @kernel(outputs=["out"], host=_on_host(point.count))
 def count(thread: Any, out: Any, grid: Any, options: Constexpr) -> None:
+    """`point.count` on one thread."""
     _on_thread(point.count, thread, out, grid, options)
 
 
 @kernel(outputs=["out"], host=_on_host(point.grad))
 def grad(thread: Any, out: Any, inp: Any, grid: Any, options: Constexpr) -> None:
+    """`point.grad` on one thread."""
     _on_thread(point.grad, thread, out, inp, grid, options)
 
 

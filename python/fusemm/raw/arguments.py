@@ -1,11 +1,14 @@
 """Sorts the arguments of a user's kernel into tensors, numbers and constants, and checks each."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from enum import Enum
 from numbers import Integral
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cutlass
+import numpy as np
 from cutlass import cute
 
 from ..formats.dtypes import CUTLASS_NAMES, FP4
@@ -16,6 +19,7 @@ from .fingerprint import LITERALS, fingerprint
 
 _TENSOR_DTYPES = [name for name in CUTLASS_NAMES if name not in (FP4, "bool")]
 _WORD = 0xFFFFFFFF
+_SNAPSHOT_DEPTH = 4  # Deeper values may hold themselves, which only `fingerprint` can follow.
 
 
 @dataclass(frozen=True)
@@ -25,13 +29,41 @@ class _Unhashed:
     value: Any = field(compare=False)
 
 
+def _members(value: Any) -> Iterable[Any] | None:
+    """All that a container or a plain object holds, or None for any other value."""
+    kind = type(value)
+    if isinstance(value, tuple | list) and not hasattr(value, "__dict__"):
+        return value
+    if kind is dict:
+        return value.items()
+    if kind.__new__ is object.__new__ and hasattr(value, "__dict__") and not hasattr(kind, "__slots__"):
+        return vars(value).items()
+    return None
+
+
+def _snapshot(value: Any, depth: int = 0) -> Any:
+    """Differs once the value has changed. It is taken on every call, so it avoids `fingerprint` where it can."""
+    if type(value) in LITERALS or isinstance(value, np.generic):
+        return repr(value)  # The text tells 1 from 1.0 and True.
+    if isinstance(value, type | FunctionType | ModuleType | Enum):
+        return value
+    try:
+        hash(value)
+        identity = value
+    except TypeError:  # A program keeps this very object, which may change, so it must not serve an equal one.
+        identity = id(value)
+    members = _members(value) if depth < _SNAPSHOT_DEPTH else None
+    if members is None:
+        return identity, fingerprint(value)
+    return identity, type(value), tuple(_snapshot(member, depth + 1) for member in members)
+
+
 def boxed(constant: Any) -> tuple[Any, Hashable]:
     """A `Constexpr` argument as it travels to the program cache, where a bare float would count as a run-time value."""
     members = constant if isinstance(constant, tuple) else (constant,)
     if LITERALS.issuperset(map(type, members)):
-        return constant, repr(constant)  # The text tells 1 from 1.0 and True.
-    # Any other may have changed since the last call. A program keeps the object itself, so it serves no equal one.
-    return _Unhashed(constant), (id(constant), fingerprint(constant))
+        return constant, repr(constant)
+    return _Unhashed(constant), _snapshot(constant)
 
 
 def _number_type(annotation: Any) -> Any:

@@ -32,13 +32,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._naming import find_by_name
+
 logger = logging.getLogger("fusemm")
 
 LITERALS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 """The types whose `repr` is their whole value."""
 
 # These are known by their version. Our own sources are a part of every cache key.
-_LIBRARIES = ("fusemm", "cutlass", "cuda", "numpy", "ml_dtypes", "torch", "jax", "jaxlib")
+_VERSIONED = ("fusemm", "cutlass", "cuda", "numpy", "ml_dtypes", "torch", "jax", "jaxlib")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _PICKLE_PROTOCOL = 4
@@ -82,12 +84,19 @@ def _references(code: CodeType) -> _References:
     return _References(frozenset(names), tuple(imports))
 
 
+def _package(module_name: str | None) -> str:
+    return (module_name or "").partition(".")[0]
+
+
+def _is_standard(module_name: str | None) -> bool:
+    """Whether it is one of Python's own modules, and not a user's file of the same name."""
+    package = _package(module_name)
+    path = getattr(sys.modules.get(package), "__file__", None)
+    return package in sys.stdlib_module_names and (path is None or path.startswith(_STANDARD_LIBRARY))
+
+
 def _is_library(module_name: str | None) -> bool:
-    package = (module_name or "").partition(".")[0]
-    if package in sys.stdlib_module_names:  # A user's file may have such a name too.
-        path = getattr(sys.modules.get(package), "__file__", None)
-        return path is None or path.startswith(_STANDARD_LIBRARY)
-    return package in _LIBRARIES
+    return _package(module_name) in _VERSIONED or _is_standard(module_name)
 
 
 class _Namespace(NamedTuple):
@@ -234,7 +243,7 @@ class _Description:
                 self._write("missing", name)
 
     def _add_version(self, module_name: str | None) -> None:
-        package = sys.modules.get((module_name or "").partition(".")[0])
+        package = sys.modules.get(_package(module_name))
         self._write(str(getattr(package, "__version__", "")))
 
     def _add_file(self, path: str | None) -> None:
@@ -243,19 +252,19 @@ class _Description:
 
     def _add_module(self, module: ModuleType) -> None:
         self._write("module", module.__name__)
-        is_users = not _is_library(module.__name__)
-        self._watch(module, is_users=is_users)
-        if is_users:
+        if _package(module.__name__) in _VERSIONED:
+            self._add_version(module.__name__)
+        elif _is_standard(module.__name__):
+            self._watch(module)  # For the likes of `sys.argv` and `os.environ`.
+        else:
+            self._watch(module, is_users=True)
             self.add(type(module))
             self._add_file(vars(module).get("__file__"))
-        else:
-            self._add_version(module.__name__)
 
     def _add_class(self, cls: type) -> None:
         self._write("class", cls.__module__, cls.__qualname__)
-        if _is_library(cls.__module__) and _is_found_by_name(cls):
+        if _is_library(cls.__module__) and not _was_made_for_the_user(cls):
             self._add_version(cls.__module__)
-            self._watch(cls)
             return
         self._add_all("bases", (type(cls), *cls.__bases__))
         members = vars(cls)
@@ -278,13 +287,11 @@ class _Description:
             self._add_all("parts", [list(part) if isinstance(part, Iterator) else part for part in parts])
 
 
-def _is_found_by_name(cls: type) -> bool:
-    """A class that a library made for the user, as `make_dataclass` does, only claims to be the library's."""
-    is_heap_type = cls.__flags__ & _HEAP_TYPE
-    found: Any = sys.modules.get(cls.__module__)
-    for name in cls.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is cls or not is_heap_type
+def _was_made_for_the_user(cls: type) -> bool:
+    """A class from `make_dataclass` and its kin claims to belong to the module of Python's that made it."""
+    if not _is_standard(cls.__module__) or not cls.__flags__ & _HEAP_TYPE:
+        return False
+    return find_by_name(cls.__module__, cls.__qualname__) is not cls
 
 
 def _contents(cell: Any) -> tuple[Any, ...]:
