@@ -13,6 +13,7 @@ from cases import Maker
 from libraries import bits, library
 from oracle import BF16, F32
 from plain import INTEGERS, assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusemm
 
@@ -186,24 +187,18 @@ def test_torch_compile_takes_one_dynamic_graph(where, label):
 
 @pytest.mark.parametrize("label", ["linear-grouped-pairs", "mlp-blocks32", "moe-gpt_oss"])
 def test_opcheck(where, label, monkeypatch):
-    from fusemm.layers import torch_autograd, torch_ops
+    from fusemm.layers import torch_ops
 
     calls, lib, (layer, arrays, options) = [], library(f"torch-{where}"), build(label)
-    monkeypatch.setattr(
-        torch_autograd._Eager,
-        "apply",
-        lambda layer, options, _, *tensors: calls.append((tensors, options)) or tensors[0],
-    )
-    ours(layer, options)(**{name: lib.array(x).requires_grad_(name not in INTEGERS) for name, x in arrays.items()})
-    tensors, settings = calls[0][0], torch_ops._encode(calls[0][1])
-    forward, backward = (getattr(torch.ops.fusemm, layer + suffix).default for suffix in ("", "_backward"))
-    assert set(torch.library.opcheck(forward, (*tensors, *settings, True)).values()) == {"SUCCESS"}
-    detached = [x if x is None else x.detach() for x in tensors]
-    y, *saved = forward(*detached, *settings, True)
-    needed = [x is not None and x.requires_grad for x in tensors]
-    assert set(
-        torch.library.opcheck(backward, (*detached, *settings, saved, torch.randn_like(y), needed)).values()
-    ) == {"SUCCESS"}
+    call = torch_ops.torch_rules.call
+    monkeypatch.setattr(torch_ops.torch_rules, "call", lambda *given: calls.append(given) or call(*given))
+    with FlopCounterMode(display=False):  # Any mode sends the layer through its operators.
+        results(lib, ours(layer, options), arrays)
+    monkeypatch.undo()
+    assert [str(operator) for operator, *_ in calls] == [f"fusemm.{layer}", f"fusemm.{layer}_backward"]
+    for (operator, named, *settings), differentiable in zip(calls, (True, False), strict=True):
+        tensors = [x.detach().requires_grad_(differentiable and x.requires_grad) for x in named.values()]
+        assert set(torch.library.opcheck(operator.default, (tensors, *settings)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -1,65 +1,33 @@
 """Finds the program for a call by a cheap key, and runs it on the back end that holds the arrays."""
 
+import inspect
 import math
-import numbers
 import os
 import threading
+import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any
 
+from .._typing import Stream
 from ..program.call import RUNTIME_FLOAT, Call
 from ..program.steps import Program
 from ..tensor_adapter import protocol
-from ..tensor_adapter.protocol import ArrayInfo, Device, TensorAdapter, adapter_for
+from ..tensor_adapter.protocol import ArrayInfo, Device, Recogniser, TensorAdapter, adapter_for
+from ..tensor_adapter.torch_adapter import TorchAdapter
+from . import keys
 from .runners import DeviceRunner, HostRunner, Runner
 
-MAX_PROGRAMS = 1024  # Per operation. They hold sizes, not code, and one takes milliseconds to rebuild.
+MAX_PROGRAMS = 1024  # Keys per operation. Programs hold sizes, not code, and one takes milliseconds to rebuild.
+_MAX_VARIANTS = 32  # Programs per key: torch tensors of one shape may differ in dtype, strides and more.
 _MARGIN = "CUDNNFE_CLUSTER_OVERLAP_MARGIN"
 
 # `os.environ.get` of a missing name costs 2 us, a tenth of a warm call.
 _setting = getattr(os.environ, "_data", {}).get
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
-
-
-def _key_maker(arguments: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], Hashable]:
-    """A function from arguments of these names and types to their key, and from any others to None.
-
-    It is written out as source, since a loop over 35 arguments would take as long as the launch. A float's value is
-    no part of the key.
-    """
-    scope: dict[str, Any] = {"names": [*arguments], "form": object()}
-    checks, parts = [], ["form"]
-    for index, value in enumerate(arguments.values()):
-        adapter, name = adapter_for(value), f"v{index}"
-        scope[f"type{index}"] = type(value)
-        checks.append(f"{name} is None" if value is None else f"type({name}) is type{index}")
-        if adapter or isinstance(value, list):
-            scope[f"sign{index}"] = adapter.signature if adapter else tuple
-            parts.append(f"sign{index}({name})")
-        elif value is not None and not _is_float(value):
-            parts.append(name)
-    exec(
-        "def key(arguments):\n"
-        "    if [*arguments] != names: return None\n"
-        f"    {', '.join(f'v{index}' for index in range(len(arguments)))}, = arguments.values()\n"
-        f"    return ({', '.join(parts)},) if {' and '.join(checks)} else None",
-        scope,
-    )
-    return scope["key"]
-
-
-@lru_cache(MAX_PROGRAMS)
-def _key_maker_cell(names: tuple[str, ...], types: tuple[type, ...]) -> list[Any]:
-    return []
-
-
-protocol.listeners.append(_key_maker_cell.cache_clear)
 _recordings: list[list[Program]] = []
+
+operations: dict[str, "Operation"] = {}
+"""Every operation by its name, which is how a graph of torch refers to one."""
 
 
 @contextmanager
@@ -79,17 +47,28 @@ def forget_programs() -> None:
 
 
 def idle_clusters() -> int:
+    """How many clusters the environment asks every GEMM to leave free."""
     text = os.environ.get(_MARGIN, "0")
     if not text.strip().isdecimal():
         raise ValueError(f"{_MARGIN} must be a whole number, got {text!r}")
     return int(text)
 
 
-def stream_handle(stream: Any) -> int:
+def stream_handle(stream: Stream) -> int:
+    """A stream in any spelling, as the driver's handle."""
+    handle: Any = getattr(stream, "cuda_stream", stream)
     try:
-        return int(getattr(stream, "cuda_stream", stream))
+        return int(handle)
     except (TypeError, ValueError):
         raise ValueError(f"stream must be a CUstream, an int or have .cuda_stream; got {stream!r}") from None
+
+
+def _is_compiling() -> bool:
+    """True while torch.compile traces the caller, which is found out without importing torch."""
+    return False
+
+
+_is_compiling._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]  # It traces this one instead.
 
 
 class Placement:
@@ -98,77 +77,142 @@ class Placement:
     def __init__(self, label: Callable[[str], str] = str) -> None:
         self.adapter: TensorAdapter | None = None
         self.device: Device | None = None
-        self._label, self._adapter_from, self._device_from = label, "", ""
+        self._label = label
+        self._adapter_from = ""
+        self._device_from = ""
 
     def add(self, name: str, adapter: TensorAdapter | None, device: Device | None) -> None:
-        name = self._label(name)
-        if adapter and self.adapter is None:
-            self.adapter, self._adapter_from = adapter, name
-        if adapter and self.adapter and adapter is not self.adapter:
+        """Raises if the array is of another library or on another device than those before it."""
+        if adapter:
+            self._add_adapter(self._label(name), adapter)
+        if device:
+            self._add_device(self._label(name), device)
+
+    def _add_adapter(self, name: str, adapter: TensorAdapter) -> None:
+        if self.adapter is None:
+            self.adapter = adapter
+            self._adapter_from = name
+        elif adapter is not self.adapter:
             raise ValueError(
                 f"{name} is a {adapter.name} array, but {self._adapter_from} is a {self.adapter.name} array"
             )
-        if device and self.device is None:
-            if device.type not in ("cpu", "cuda"):
+
+    def _add_device(self, name: str, device: Device) -> None:
+        if self.device is None:
+            if device.type not in ("cpu", "cuda", "meta"):
                 raise ValueError(f"{name} must be on the CPU or a CUDA device, got {device}")
-            self.device, self._device_from = device, name
-        if device and self.device and device != self.device:
+            self.device = device
+            self._device_from = name
+        elif device != self.device:
             wanted = "a CUDA tensor on" if self.device.type == "cuda" else "on"
             raise ValueError(f"{name} must be {wanted} {self.device}, as {self._device_from} is, but is on {device}")
 
 
 def abstracted(value: Any) -> Any:
     """What a definition may see of an argument that is no array."""
-    return RUNTIME_FLOAT if _is_float(value) else tuple(value) if isinstance(value, list) else value
+    if keys.is_float(value):
+        return RUNTIME_FLOAT
+    return tuple(value) if isinstance(value, list) else value
+
+
+def describe(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], Placement]:
+    """The arguments as a definition sees them. Every array passes its adapter's check here."""
+    placement = Placement()
+    described = {}
+    for name, value in arguments.items():
+        adapter = adapter_for(value)
+        if adapter is None:
+            described[name] = abstracted(value)
+            continue
+        adapter.check(name, value)
+        described[name] = adapter.describe(value)
+        placement.add(name, adapter, described[name].device)
+    return described, placement
 
 
 def check_positive(program: Program, arguments: Mapping[str, Any]) -> None:
+    """The values of floats are no part of a key, so this is checked on every call."""
     for name in program.positive_scalars:
         if not 0 < arguments[name] < math.inf:
             raise ValueError(f"{name} must be finite and positive, got {arguments[name]}")
 
 
+def _name_of(define: Callable[[Call], None]) -> str:
+    """The same in every process for a module's own function. Any other definition is known to this process alone."""
+    if inspect.isfunction(define) and "<" not in define.__qualname__:
+        name = f"{define.__module__}:{define.__qualname__}"
+        if name not in operations:
+            return name
+    return f"local:{uuid.uuid4().hex}"
+
+
 class Operation:
-    """`define` checks a call's arguments and adds its steps. It runs once for each new set of shapes and options."""
+    """`define` checks a call's arguments and adds its steps. It runs once for each new set of shapes and options.
+
+    To autodiff, the results are constants.
+    """
+
+    has_derivative = False
+    """Whether the results vary smoothly with the inputs, so that taking them for constants must not pass in silence."""
 
     def __init__(self, define: Callable[[Call], None]) -> None:
         self.define = define
-        self._runners: dict[Hashable, Runner] = {}
+        self.name = _name_of(define)
+        self._runners: dict[Hashable, tuple[tuple[Recogniser, Runner], ...]] = {}
         self._lock = threading.Lock()
-        self._last_key_maker: Callable[[Mapping[str, Any]], Hashable] = lambda arguments: None
+        self._last_reader: keys.Reader = keys.reads_nothing
+        operations[self.name] = self
         protocol.listeners.append(self.clear)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Operation":
-        """It holds only a function and what was worked out from it, so copies of its holder share it."""
+        """Like a function, it is its own copy: all that it holds is a cache."""
         return self
 
     def clear(self) -> None:
+        """Forgets every program."""
         with self._lock:
             self._runners.clear()
-            self._last_key_maker = lambda arguments: None
+            self._last_reader = keys.reads_nothing
 
-    def __call__(self, arguments: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
+    def __call__(self, arguments: Mapping[str, Any], stream: Stream = None) -> dict[str, Any]:
         """Allocates the outputs that were not given, and returns all of them by name."""
+        if _is_compiling():
+            from . import torch_operator
+
+            if stream is None and torch_operator.has_tensors(arguments):
+                return torch_operator.call_in_graph(self.name, arguments)
         return self.runner(arguments, True)(arguments, None if stream is None else stream_handle(stream))
 
-    def runner(self, arguments: Mapping[str, Any], allocating: bool) -> Runner:
-        signature = self._last_key_maker(arguments)
-        if signature is None:
-            cell = _key_maker_cell(tuple(arguments), tuple(map(type, arguments.values())))
-            if not cell:
-                cell.append(_key_maker(arguments))
-            self._last_key_maker, signature = cell[0], cell[0](arguments)
-        key = (signature, allocating, _setting(b"CUDNNFE_CLUSTER_OVERLAP_MARGIN"), _setting(b"FUSEMM_MAINLOOP"))
+    def runner(self, arguments: Mapping[str, Any], allocating: bool, heed_watchers: bool = True) -> Runner:
+        """What runs a call with these arguments, which have been checked by the time that it returns.
+
+        Args:
+            arguments: Arrays and options, by name.
+            allocating: Whether outputs that were not given are made.
+            heed_watchers: False for a caller that has itself seen to torch's dispatch modes and transforms.
+        """
+        if _is_compiling():
+            from . import torch_operator
+
+            return torch_operator.runner_outside_graph(self.runner, arguments, allocating)
         try:
-            runner = self._runners.get(key)
-        except TypeError:  # Some argument is unhashable; the definition will say which.
-            return self._new_runner(arguments, allocating)
-        if runner is None:
-            runner = self._new_runner(arguments, allocating)
-            with self._lock:
-                if len(self._runners) >= MAX_PROGRAMS:
-                    del self._runners[next(iter(self._runners))]
-                self._runners[key] = runner
+            found = self._last_reader(arguments)
+            if found is None:
+                reader = self._last_reader = keys.reader_for(arguments)
+                found = reader(arguments)
+                assert found
+            signature, arrays = found
+            key = (signature, allocating, _setting(b"CUDNNFE_CLUSTER_OVERLAP_MARGIN"), _setting(b"FUSEMM_MAINLOOP"))
+            variants = self._runners.get(key, ())
+        except (TypeError, RuntimeError):
+            # An option is unhashable, or an array has no fixed shape. The checks will say which.
+            key = None
+            variants = ()
+        for recognises, runner in variants:  # noqa: B007  The runner is used below.
+            if recognises(arrays, heed_watchers):
+                break
+        else:
+            runner = self._new_runner(arguments, allocating, heed_watchers, key)
         if _recordings:
             _recordings[-1].append(runner.program)
         if runner.program.positive_scalars:
@@ -176,13 +220,12 @@ class Operation:
         return runner
 
     def program(self, arguments: Mapping[str, Any], allocating: bool = True) -> tuple[Program, Placement]:
-        placement, described = Placement(), {}
-        for name, value in arguments.items():
-            adapter = adapter_for(value)
-            described[name] = adapter.describe(value) if adapter else abstracted(value)
-            if isinstance(described[name], ArrayInfo):
-                placement.add(name, adapter, described[name].device)
-        adapter = placement.adapter
+        """Runs the definition, and nothing else."""
+        described, placement = describe(arguments)
+        return self.declare(described, placement.adapter, allocating), placement
+
+    def declare(self, described: Mapping[str, Any], adapter: TensorAdapter | None, allocating: bool) -> Program:
+        """Runs the definition on arguments that `describe` has been through."""
         functional = bool(adapter and adapter.functional)
         if functional and not allocating:
             raise ValueError(
@@ -190,17 +233,44 @@ class Operation:
             )
         call = Call(described, adapter.name if adapter else "unknown", allocating=allocating, functional=functional)
         self.define(call)
-        return call.program, placement
+        return call.program
 
-    def _new_runner(self, arguments: Mapping[str, Any], allocating: bool) -> Runner:
-        program, placement = self.program(arguments, allocating)
-        adapter, device = placement.adapter, placement.device
+    def _new_runner(
+        self, arguments: Mapping[str, Any], allocating: bool, heed_watchers: bool, key: Hashable | None
+    ) -> Runner:
+        described, placement = describe(arguments)
+        adapter = placement.adapter
+        arrays = {name: arguments[name] for name, value in described.items() if isinstance(value, ArrayInfo)}
+        if isinstance(adapter, TorchAdapter):
+            from . import torch_routes
+
+            if self.has_derivative:
+                torch_routes.warn_of_dropped_gradients(arrays)
+            if torch_routes.needs_dispatcher(arrays, heed_watchers):
+                from .torch_operator import DispatchedRunner
+
+                return DispatchedRunner(self, described, placement, allocating)
+        program = self.declare(described, adapter, allocating)
         assert adapter  # Every definition reads an array.
-        if adapter.functional:
-            from ..backends.xla.programs import XlaRunner
+        runner = _direct_runner(program, adapter, placement.device)
+        if key is not None:
+            self._keep(key, adapter.recogniser([*arrays.values()]), runner)
+        return runner
 
-            return XlaRunner(program, idle_clusters(), device.type if device else None)
-        assert device
-        if device.type == "cpu":
-            return HostRunner(program, adapter, device)
-        return DeviceRunner(program, adapter, device, idle_clusters())
+    def _keep(self, key: Hashable, recognises: Recogniser, runner: Runner) -> None:
+        with self._lock:
+            others = self._runners.pop(key, ())
+            if len(self._runners) >= MAX_PROGRAMS:
+                del self._runners[next(iter(self._runners))]
+            self._runners[key] = ((recognises, runner), *others[: _MAX_VARIANTS - 1])
+
+
+def _direct_runner(program: Program, adapter: TensorAdapter, device: Device | None) -> Runner:
+    if adapter.functional:
+        from ..backends.xla.programs import XlaRunner
+
+        return XlaRunner(program, idle_clusters(), device.type if device else None)
+    assert device
+    if device.type == "cpu":
+        return HostRunner(program, adapter, device)
+    return DeviceRunner(program, adapter, device, idle_clusters())

@@ -1,8 +1,7 @@
 """Runs a program on mutable arrays. All that can be settled beforehand is, since the rest is paid on every call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from operator import call, itemgetter
 from typing import Any, Protocol
 
 from ..backends.host import evaluator
@@ -10,73 +9,107 @@ from ..formats.dtypes import U8
 from ..program.steps import Program
 from ..tensor_adapter.protocol import Device, TensorAdapter
 
+Arguments = Mapping[str, Any]
+
 
 class Runner(Protocol):
+    """Runs one program on arguments like those that it was declared for, and returns its outputs by name."""
+
     program: Program
 
-    def __call__(self, arguments: Mapping[str, Any], stream: int | None) -> dict[str, Any]: ...
+    def __call__(self, arguments: Arguments, stream: int | None) -> dict[str, Any]: ...
 
 
-def _picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
-    """`itemgetter`, but always giving a tuple."""
-    return itemgetter(*keys) if len(keys) > 1 else lambda source: tuple(source[key] for key in keys)
+def _allocators(program: Program, adapter: TensorAdapter, device: Device) -> dict[str, Callable[[], Any]]:
+    return {
+        name: adapter.allocator(buffer.dtype, buffer.shape, buffer.strides, device)
+        for name, buffer in program.allocations.items()
+    }
 
 
-class _Allocating:
+def _written(program: Program) -> list[str]:
+    """The caller's own arrays among the outputs."""
+    return [name for name in program.outputs if name not in program.allocations]
+
+
+class HostRunner:
+    """Interprets the program in NumPy."""
+
     def __init__(self, program: Program, adapter: TensorAdapter, device: Device) -> None:
-        self.program, self.adapter, self.device = program, adapter, device
-        self._names = [*program.given, *program.allocations]
-        self._given, self._outputs = (
-            _picker(program.given),
-            [(name, self._names.index(name)) for name in program.outputs],
-        )
-        self._allocators = [
-            adapter.allocator(b.dtype, b.shape, b.strides, device) for b in program.allocations.values()
-        ]
+        self.program = program
+        self.adapter = adapter
+        self.device = device
+        self._allocators = _allocators(program, adapter, device)
+
+    def __call__(self, arguments: Arguments, stream: int | None) -> dict[str, Any]:
+        arrays = {name: arguments[name] for name in self.program.given}
+        arrays |= {name: allocate() for name, allocate in self._allocators.items()}
+        addresses = {name: self.adapter.address(array) for name, array in arrays.items()}
+        evaluator.run(self.program, addresses, arguments)
+        if written := _written(self.program):
+            self.adapter.mark_written([arrays[name] for name in written])
+        return {name: arrays[name] for name in self.program.outputs}
 
 
-class HostRunner(_Allocating):
-    def __call__(self, arguments: Mapping[str, Any], stream: int | None) -> dict[str, Any]:
-        arrays = [*self._given(arguments), *map(call, self._allocators)]
-        evaluator.run(self.program, dict(zip(self._names, map(self.adapter.address, arrays), strict=True)), arguments)
-        return {name: arrays[index] for name, index in self._outputs}
+class DeviceRunner:
+    """Launches the program's kernels on a GPU."""
 
-
-class DeviceRunner(_Allocating):
     def __init__(self, program: Program, adapter: TensorAdapter, device: Device, idle_clusters: int) -> None:
         from ..backends.cute.compiler import lower_for_device
 
-        super().__init__(program, adapter, device)
+        self.program = program
+        self.adapter = adapter
+        self.device = device
         self.lowering = lower_for_device(program, device.index or 0, idle_clusters)
-        self._names += self.lowering.scratch
-        self._allocators += [adapter.allocator(U8, (size,), (1,), device) for size in self.lowering.scratch.values()]
-        self._ready_stream, self._address = adapter.ready_stream(device), adapter.address
+        self._ready_stream = adapter.ready_stream(device)
 
-    @cached_property
-    def _launches(self) -> list[tuple[Callable[..., None], Any, tuple[int, ...], tuple[Any, ...]]]:
-        from ..backends.cute.compiler import function
-
-        return [
-            (
-                function(launch, self.lowering.target.arch),
-                _picker([*map(self._names.index, launch.buffers.values())]),
-                (*launch.sizes.values(),),
-                (*launch.scalars.items(),),
-            )
-            for launch in self.lowering.launches
-        ]
-
-    def __call__(self, arguments: Mapping[str, Any], stream: int | None) -> dict[str, Any]:
+    def __call__(self, arguments: Arguments, stream: int | None) -> dict[str, Any]:
         ready = self._ready_stream()
         if ready is not None and (stream is None or stream == ready):
             return self._run(arguments, ready)
-        with self.adapter.scope(self.device, stream, self._given(arguments)):
+        with self.adapter.scope(self.device, stream, [arguments[name] for name in self.program.given]):
             return self._run(arguments, self.adapter.current_stream(self.device) if stream is None else stream)
 
-    def _run(self, arguments: Mapping[str, Any], stream: int) -> dict[str, Any]:
-        launches, arrays = self._launches, [*self._given(arguments), *map(call, self._allocators)]
-        addresses = [*map(self._address, arrays)]
-        for launch, buffers, sizes, scalars in launches:
-            numbers = [float(arguments[name]) if value is None else value for name, value in scalars] if scalars else ()
-            launch(stream, *buffers(addresses), *sizes, *numbers)
-        return {name: arrays[index] for name, index in self._outputs}
+    @cached_property
+    def _run(self) -> Callable[[Arguments, int], dict[str, Any]]:
+        """Compiles the kernels, and writes the calls out as source: loops and lists would cost a tenth of a call.
+
+        With one array given, one allocated and one launch, it amounts to:
+
+            def run(arguments, stream):
+                array0 = arguments['x']
+                array1 = allocate1()
+                address0 = address_of(array0)
+                address1 = address_of(array1)
+                launch0(stream, address0, address1, 64, 32, float(arguments['alpha']))
+                return {'y': array1}
+        """
+        from ..backends.cute.compiler import function
+
+        allocators = _allocators(self.program, self.adapter, self.device)
+        for name, size in self.lowering.scratch.items():
+            allocators[name] = self.adapter.allocator(U8, (size,), (1,), self.device)
+        numbers = {name: number for number, name in enumerate([*self.program.given, *allocators])}
+        scope: dict[str, Any] = {"address_of": self.adapter.address, "mark_written": self.adapter.mark_written}
+
+        lines = [f"array{numbers[name]} = arguments[{name!r}]" for name in self.program.given]
+        for name, allocate in allocators.items():
+            scope[f"allocate{numbers[name]}"] = allocate
+            lines.append(f"array{numbers[name]} = allocate{numbers[name]}()")
+        lines += [f"address{number} = address_of(array{number})" for number in numbers.values()]
+
+        for index, launch in enumerate(self.lowering.launches):
+            scope[f"launch{index}"] = function(launch, self.lowering.target.arch)
+            passed = ["stream", *(f"address{numbers[name]}" for name in launch.buffers.values())]
+            passed += [str(int(size)) for size in launch.sizes.values()]
+            for position, (name, value) in enumerate(launch.scalars.items()):
+                scope[f"scalar{index}_{position}"] = value
+                passed.append(f"float(arguments[{name!r}])" if value is None else f"scalar{index}_{position}")
+            lines.append(f"launch{index}({', '.join(passed)})")
+
+        if written := [f"array{numbers[name]}" for name in _written(self.program)]:
+            lines.append(f"mark_written([{', '.join(written)}])")
+        outputs = [f"{name!r}: array{numbers[name]}" for name in self.program.outputs]
+        lines.append(f"return {{{', '.join(outputs)}}}")
+        exec("def run(arguments, stream):\n    " + "\n    ".join(lines), scope)
+        return scope["run"]

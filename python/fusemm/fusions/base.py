@@ -18,6 +18,8 @@ Shape = tuple[int, ...]
 class Fusion(Operation):
     """A definition, and the keys of its wrapper's result in their order."""
 
+    has_derivative = True
+
     def __init__(self, define: Callable[[Call], None], *keys: str) -> None:
         super().__init__(define)
         self._blank = dict.fromkeys(keys)

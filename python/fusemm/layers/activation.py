@@ -2,35 +2,63 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple, get_args
 
+from .._typing import ActivationName
 from ..formula import activations
 from ..formula.activations import Curve
 from ..formula.values import Value, as_value, maximum, minimum, where
 from ..program.epilogue import Epilogue
 
-_PLAIN = {
+NAMES: tuple[ActivationName, ...] = get_args(ActivationName)
+_CURVES = {
     "relu": activations.relu,
     "srelu": activations.squared_relu,
     "gelu": activations.gelu,
     "gelu_tanh": activations.gelu_tanh,
     "silu": activations.silu,
 }
+# The curve that each gated activation applies to its gate.
 _GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu", "gpt_oss": "silu"}
-NAMES = (*_PLAIN, *_GATES)
 
-Constants = tuple[float, float, float]
-NEUTRAL: Constants = (math.inf, 1.0, 0.0)
+
+class Constants(NamedTuple):
+    """Those of an `Activation`, all filled in."""
+
+    limit: float
+    alpha: float
+    offset: float
+
+
+NEUTRAL = Constants(limit=math.inf, alpha=1.0, offset=0.0)
+_GPT_OSS = Constants(limit=7.0, alpha=1.702, offset=1.0)
 
 
 @dataclass(frozen=True)
 class Activation:
     """A named activation with constants: `f(min(gate, limit)) * (clamp(up, -limit, limit) + offset)`.
 
-    `alpha` steepens the sigmoid of silu, swiglu and gpt_oss. Without a gate only the first factor is left. Constants
-    that are not given change nothing, except in gpt_oss, where they are 7, 1.702 and 1.
+    Without a gate only the first factor is left. Constants that are not given change nothing, except in "gpt_oss",
+    where they are 7, 1.702 and 1.
+
+    Args:
+        name: "relu", "srelu", "gelu", "gelu_tanh" or "silu"; or with a gate "swiglu", "geglu", "geglu_tanh", "reglu"
+            or "gpt_oss".
+        limit: Caps the gate, and clamps up.
+        alpha: Steepens the sigmoid of "silu", "swiglu" and "gpt_oss".
+        offset: Is added to up.
+
+    Raises:
+        ValueError: For an unknown name, a limit that is not positive, or a constant that the activation has no use for.
+
+    Example:
+        >>> import fusemm, numpy
+        >>> x = numpy.array([[-1, 4, 9]], "float32")
+        >>> fusemm.linear(x, numpy.eye(3, dtype="float32"), activation=fusemm.Activation("relu", limit=6)).tolist()
+        [[0.0, 4.0, 6.0]]
     """
 
-    name: str
+    name: ActivationName
     limit: float | None = None
     alpha: float | None = None
     offset: float | None = None
@@ -42,39 +70,46 @@ class Activation:
             raise ValueError(f"activation's limit must be positive, got {self.limit}")
         if self.alpha is not None and _GATES.get(self.name, self.name) != "silu":
             raise ValueError(f"activation {self.name} has no sigmoid for alpha to steepen")
-        if self.offset is not None and self.name not in _GATES:
+        if self.offset is not None and not is_gated(self.name):
             raise ValueError(f"activation {self.name} has no up projection to add an offset to")
 
     @property
     def constants(self) -> Constants:
-        limit, alpha, offset = (7.0, 1.702, 1.0) if self.name == "gpt_oss" else NEUTRAL
-        return (
-            limit if self.limit is None else float(self.limit),
-            alpha if self.alpha is None else float(self.alpha),
-            offset if self.offset is None else float(self.offset),
+        """The limit, alpha and offset that it runs with."""
+        usual = _GPT_OSS if self.name == "gpt_oss" else NEUTRAL
+        return Constants(
+            usual.limit if self.limit is None else float(self.limit),
+            usual.alpha if self.alpha is None else float(self.alpha),
+            usual.offset if self.offset is None else float(self.offset),
         )
 
 
 def is_gated(name: str) -> bool:
+    """Whether the activation takes a gate and an up projection, and so halves the width."""
     return name in _GATES
+
+
+def _unless_neutral(e: Epilogue, name: str, value: float, neutral: float) -> Value | None:
+    """A constant that changes nothing costs the kernel nothing."""
+    return None if value == neutral else e.number(name, value)
 
 
 def apply(e: Epilogue, name: str, constants: Constants, z: Value) -> tuple[Value, list[Value]]:
     """The activation of `z`, and its derivative by each side of `z`."""
-    limit, alpha, offset = (
-        None if value == neutral else e.number(key, value)
-        for key, value, neutral in zip(("limit", "steepness", "offset"), constants, NEUTRAL, strict=True)
-    )
+    limit = _unless_neutral(e, "limit", constants.limit, NEUTRAL.limit)
+    alpha = _unless_neutral(e, "steepness", constants.alpha, NEUTRAL.alpha)
+    offset = _unless_neutral(e, "offset", constants.offset, NEUTRAL.offset)
+
     gate, up = e.split(z) if is_gated(name) else (z, None)
     capped = gate if limit is None else minimum(gate, limit)
-    f = _PLAIN[_GATES.get(name, name)](capped) if alpha is None else activations.silu(capped, alpha)
-    slope = as_value(f.slope) if limit is None else where(gate <= limit, f.slope, 0.0)
+    curve = _CURVES[_GATES.get(name, name)](capped) if alpha is None else activations.silu(capped, alpha)
+    slope = as_value(curve.slope) if limit is None else where(gate <= limit, curve.slope, 0.0)
     if up is None:
-        return f.value, [slope]
-    h = (
-        Curve(up, 1.0)
-        if limit is None
-        else Curve(maximum(minimum(up, limit), -limit), where(abs(up) <= limit, 1.0, 0.0))
-    )
-    factor = h.value if offset is None else h.value + offset
-    return f.value * factor, [slope * factor, f.value * h.slope]
+        return curve.value, [slope]
+
+    if limit is None:
+        clamped = Curve(up, 1.0)
+    else:
+        clamped = Curve(maximum(minimum(up, limit), -limit), where(abs(up) <= limit, 1.0, 0.0))
+    factor = clamped.value if offset is None else clamped.value + offset
+    return curve.value * factor, [slope * factor, curve.value * clamped.slope]

@@ -4,46 +4,59 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from .._typing import ActivationName, Array, ArrayT, DType, GateLayout
 from ..formats.dtypes import WIDE, dtype_name
+from ..formats.tensor import QuantizedTensor
 from ..program.quantized import as_arguments
-from ..quantization import QuantizedTensor
 from ..tensor_adapter import is_jax_array, is_torch_tensor
-from .activation import Activation
+from .activation import NAMES, Activation
 from .dense import LINEAR, MLP
 from .experts import MOE
 from .layer import Layer, Options, Packing
 
-Array = Any
+# An activation given by name needs no checking on each call.
+_NAMED = {name: Activation(name).constants for name in NAMES}
 
 
-def make_options(activation: str | Activation | None, gate_layout: str, transposed: bool, idle_sms: int) -> Options:
+def make_options(
+    activation: ActivationName | Activation | None, gate_layout: GateLayout, transposed: bool, idle_sms: int
+) -> Options:
+    """The options that all layers share, from a user's arguments."""
     if not isinstance(idle_sms, int) or idle_sms < 0:
         raise ValueError(f"idle_sms must be a whole number, got {idle_sms!r}")
-    options = Options(gate_layout=gate_layout, transposed=bool(transposed), idle_sms=idle_sms)
     if activation is None:
-        return options
-    chosen = activation if isinstance(activation, Activation) else Activation(activation)
-    return options._replace(activation=chosen.name, constants=chosen.constants)
+        return Options(gate_layout=gate_layout, transposed=bool(transposed), idle_sms=idle_sms)
+    if isinstance(activation, str) and activation in _NAMED:
+        name = activation
+        constants = _NAMED[activation]
+    else:
+        chosen = activation if isinstance(activation, Activation) else Activation(activation)
+        name = chosen.name
+        constants = chosen.constants
+    return Options(name, constants, gate_layout, bool(transposed), idle_sms=idle_sms)
 
 
-def with_out_dtype(options: Options, out_dtype: Any) -> Options:
+def with_out_dtype(options: Options, out_dtype: DType) -> Options:
+    """`options`, with the result's dtype if one is given."""
     if out_dtype is None:
         return options
-    name = str(out_dtype).removeprefix("torch.")
-    name = name if name in WIDE else dtype_name(out_dtype) or name
+    name = str(out_dtype).removeprefix("torch.")  # torch.compile can trace this, and not `dtype_name`.
+    if name not in WIDE:
+        name = dtype_name(out_dtype) or name
     if name not in WIDE:
         raise ValueError(f"out_dtype must be one of {', '.join(WIDE)}; got {out_dtype!r}")
     return options._replace(out_dtype=name)
 
 
 def expert_count(w_up: Array) -> int:
+    """The number of experts in a stack of weights."""
     if len(getattr(w_up, "shape", ())) != 3:
         raise ValueError(f"w_up shape mismatch: must be (experts, N, K), got {getattr(w_up, 'shape', type(w_up))}")
     return w_up.shape[0]
 
 
 def check_choices(x: Array, expert_ids: Array, expert_weights: Array) -> None:
-    """What flattening would hide, or a collective spread to other ranks, is checked before either."""
+    """Checks the shapes that flattening would hide, or a collective spread to other ranks."""
     if not all(hasattr(array, "shape") for array in (x, expert_ids, expert_weights)):
         return
     if expert_ids.shape[:-1] != x.shape[:-1] or not len(expert_ids.shape):
@@ -56,29 +69,60 @@ def check_choices(x: Array, expert_ids: Array, expert_weights: Array) -> None:
         )
 
 
-def _flat(name: str, array: Array) -> Array:
+def _is_matrix(array: Array) -> bool:
+    return getattr(array, "ndim", None) == 2
+
+
+def _is_compact(tensor: Array) -> bool:
+    try:
+        return not tensor.is_nested and tensor.is_contiguous()
+    except RuntimeError:  # Some sparse layouts will not say.
+        return False
+
+
+def _as_matrix(name: str, array: Array) -> Array:
+    """Folds the leading axes into one."""
+    if _is_matrix(array):
+        return array
+    if is_torch_tensor(array) and not _is_compact(array):
+        from ..tensor_adapter import torch_gate
+
+        torch_gate.check(name, array)  # `reshape` may read it.
     shape = getattr(array, "shape", None)
-    if shape is None and not hasattr(array, "__dlpack__"):
-        raise ValueError(f"{name} must be an array. Unsupported tensor framework 'unknown' ({type(array).__name__})")
-    if shape is not None and not len(shape):
+    if shape is None or len(shape) == 2 or not hasattr(array, "reshape"):
+        return array  # The definition refuses it, if it is no matrix of a registered library.
+    if not len(shape):
         raise ValueError(f"{name} shape mismatch: must have at least one axis")
-    return array if shape is None or len(shape) == 2 else array.reshape(math.prod(shape[:-1]), shape[-1])
+    return array.reshape(math.prod(shape[:-1]), shape[-1])
+
+
+def _with_leading_axes(y: Array, x: Array, rows: Array) -> Array:
+    """Undoes `rows = _as_matrix(x)`."""
+    return y if rows is x else y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+def _required(activation: ActivationName | Activation | None) -> ActivationName | Activation:
+    if activation is None:
+        raise ValueError("activation is required between the two projections")
+    return activation
 
 
 def run(
-    layer: Layer, arrays: dict[str, Array], options: Options, accumulators: Mapping[str, Array] | None = None
-) -> Array:
-    """Takes flat arrays by the layer's names for them."""
-    for name in [name for name, array in arrays.items() if isinstance(array, QuantizedTensor) and name[0] == "w"]:
-        q = arrays[name]
-        arrays |= as_arguments(name, q.stored())
-        options = options._replace(packings=(*options.packings, Packing(name, q.encoding, q.shape)))
-    first = arrays[layer.inputs[0]]
+    layer: Layer, inputs: dict[str, Array], options: Options, accumulate_grads: Mapping[str, Array] | None = None
+) -> Any:
+    """Runs a layer in the framework of its first input. Inputs go by their declared names, and tokens are a matrix."""
+    arrays = {name: array for name, array in inputs.items() if array is not None}
+    for name in layer.weights:
+        weight = inputs[name]
+        if isinstance(weight, QuantizedTensor):
+            arrays.update(as_arguments(name, weight.stored()))
+            options = options._replace(packings=(*options.packings, Packing(name, weight.encoding)))
+    first = inputs[layer.first]
     if is_torch_tensor(first):
-        from .torch_autograd import apply
+        import fusemm.layers.torch_autograd as torch_autograd  # A relative import takes three times as long.
 
-        return apply(layer, arrays, options, accumulators)
-    if accumulators:
+        return torch_autograd.apply(layer, arrays, options, accumulate_grads)
+    if accumulate_grads:
         raise ValueError("accumulate_grads needs torch tensors: only their backward pass can write into a buffer")
     if is_jax_array(first):
         from .jax_vjp import differentiable
@@ -87,81 +131,168 @@ def run(
     return layer.run_forward(arrays, options, save=False)["y"]
 
 
-def _restored(y: Array, x: Array) -> Array:
-    return y if len(getattr(x, "shape", "xy")) == 2 else y.reshape(*x.shape[:-1], y.shape[-1])
-
-
-def _required(activation: str | Activation | None) -> str | Activation:
-    if activation is None:
-        raise ValueError("activation is required between the two projections")
-    return activation
-
-
 def linear(
-    x: Array,
+    x: ArrayT,
     w: Array,
     *,
-    bias: Array = None,
-    activation: str | Activation | None = None,
-    gate_layout: str = "halves",
-    group_ends: Array = None,
-    out_dtype: Any = None,
+    bias: Array | None = None,
+    activation: ActivationName | Activation | None = None,
+    gate_layout: GateLayout = "halves",
+    group_ends: Array | None = None,
+    out_dtype: DType | None = None,
     transposed: bool = False,
     idle_sms: int = 0,
     accumulate_grads: Mapping[str, Array] | None = None,
-) -> Array:
-    """`activation(x @ w.T + bias)`, for `x` of shape `(..., K)` and `w` of `(N, K)`; `(K, N)` if `transposed`.
+) -> ArrayT:
+    """`activation(x @ w.T + bias)` in one kernel, with one weight or one for each group of rows.
 
-    With `group_ends`, the running total of rows per expert, `w` is `(E, N, K)` and `bias` is `(E, N)`. Rows past the
-    last end give zeros. `idle_sms` leaves that many SMs free, and `accumulate_grads={"w": buffer}` adds the weight's
-    gradient to a float32 buffer instead of returning it.
+    Args:
+        x: `(..., K)` in bf16, fp16 or float32, from NumPy, torch or JAX.
+        w: `(N, K)`, or `(E, N, K)` with `group_ends`. Of the dtype of `x`, or quantised.
+        bias: `(N,)`, or `(E, N)` with `group_ends`.
+        activation: A name, or an `Activation` with constants. A gated one halves the width.
+        gate_layout: Where gate and up lie along N.
+        group_ends: `(E,)`, the running total of rows per expert. Rows past the last end give zeros.
+        out_dtype: The result's dtype, if not that of `x`.
+        transposed: Whether `w` is `(K, N)` or `(E, K, N)`.
+        idle_sms: How many SMs to leave free, for communication.
+        accumulate_grads: In torch, `{"w": buffer}`: a float32 buffer that gets what `w.grad` otherwise would.
+
+    Returns:
+        `(..., N)`, or `(..., N / 2)` with a gate, in the library and on the device of `x`.
+
+    Raises:
+        ValueError: Naming the argument that is wrong. Nothing has been launched.
+
+    Example:
+        >>> import fusemm, numpy
+        >>> x = numpy.array([[1, 2], [3, 4]], "float32")
+        >>> w = numpy.array([[1, 1], [1, -1]], "float32")
+        >>> fusemm.linear(x, w, activation="relu").tolist()
+        [[3.0, 0.0], [7.0, 0.0]]
     """
     options = with_out_dtype(make_options(activation, gate_layout, transposed, idle_sms), out_dtype)
-    arrays = {"x": _flat("x", x), "w": w, "bias": bias, "group_ends": group_ends}
-    return _restored(run(LINEAR, arrays, options, accumulate_grads), x)
+    rows = _as_matrix("x", x)
+    y = run(LINEAR, {"x": rows, "w": w, "bias": bias, "group_ends": group_ends}, options, accumulate_grads)
+    return _with_leading_axes(y, x, rows)
 
 
 def mlp(
-    x: Array,
+    x: ArrayT,
     w_up: Array,
     w_down: Array,
     *,
-    activation: str | Activation = "swiglu",
-    gate_layout: str = "halves",
-    group_ends: Array = None,
-    bias_up: Array = None,
-    bias_down: Array = None,
+    activation: ActivationName | Activation = "swiglu",
+    gate_layout: GateLayout = "halves",
+    group_ends: Array | None = None,
+    bias_up: Array | None = None,
+    bias_down: Array | None = None,
     transposed: bool = False,
     idle_sms: int = 0,
     accumulate_grads: Mapping[str, Array] | None = None,
-) -> Array:
-    """Two `linear` layers with an activation between them, keeping only the pre-activation for the backward pass."""
+) -> ArrayT:
+    """Two `linear` layers with an activation between them, keeping only the pre-activation for the backward pass.
+
+    With `group_ends`, weights and biases have a leading axis of E experts.
+
+    Args:
+        x: `(..., K)` in bf16, fp16 or float32, from NumPy, torch or JAX.
+        w_up: `(2 * H, K)`, or `(H, K)` without a gate. Of the dtype of `x`, or quantised.
+        w_down: `(N, H)`, likewise.
+        activation: A name, or an `Activation` with constants.
+        gate_layout: Where gate and up lie along the rows of `w_up`.
+        group_ends: `(E,)`, the running total of rows per expert. Rows past the last end give zeros.
+        bias_up: One number for each row of `w_up`.
+        bias_down: `(N,)`.
+        transposed: Whether the last two axes of both weights are swapped.
+        idle_sms: How many SMs to leave free, for communication.
+        accumulate_grads: In torch, float32 buffers for "w_up" or "w_down" that get what `.grad` otherwise would.
+
+    Returns:
+        `(..., N)`, in the library, dtype and device of `x`.
+
+    Raises:
+        ValueError: Naming the argument that is wrong. Nothing has been launched.
+
+    Example:
+        >>> import fusemm, numpy
+        >>> x = numpy.array([[1, 2]], "float32")
+        >>> w_up = numpy.array([[1, 1], [0, 2]], "float32")  # The gate's row, then up's.
+        >>> w_down = numpy.array([[1], [-1]], "float32")
+        >>> fusemm.mlp(x, w_up, w_down, activation="reglu").tolist()
+        [[12.0, -12.0]]
+    """
     options = make_options(_required(activation), gate_layout, transposed, idle_sms)
-    arrays = {"x": _flat("x", x), "w_up": w_up, "w_down": w_down, "bias_up": bias_up, "bias_down": bias_down}
-    return _restored(run(MLP, {**arrays, "group_ends": group_ends}, options, accumulate_grads), x)
+    rows = _as_matrix("x", x)
+    inputs = {
+        "x": rows,
+        "w_up": w_up,
+        "w_down": w_down,
+        "bias_up": bias_up,
+        "bias_down": bias_down,
+        "group_ends": group_ends,
+    }
+    return _with_leading_axes(run(MLP, inputs, options, accumulate_grads), x, rows)
 
 
 def moe(
-    x: Array,
+    x: ArrayT,
     w_up: Array,
     w_down: Array,
     expert_ids: Array,
     expert_weights: Array,
     *,
-    activation: str | Activation = "swiglu",
-    gate_layout: str = "halves",
-    bias_up: Array = None,
-    bias_down: Array = None,
+    activation: ActivationName | Activation = "swiglu",
+    gate_layout: GateLayout = "halves",
+    bias_up: Array | None = None,
+    bias_down: Array | None = None,
     transposed: bool = False,
     idle_sms: int = 0,
     accumulate_grads: Mapping[str, Array] | None = None,
-) -> Array:
-    """For each token, the sum over its `top_k` choices of `expert_weights * mlp(x)` by the expert in `expert_ids`.
+) -> ArrayT:
+    """A mixture of experts: for each token, the weighted sum of the `mlp` of each expert that it chose.
 
-    An id outside `[0, E)` is an expert held elsewhere: it adds nothing, and its weight's gradient is zero.
+    Args:
+        x: `(..., K)` in bf16, fp16 or float32, from NumPy, torch or JAX.
+        w_up: `(E, 2 * H, K)`, or `(E, H, K)` without a gate. Of the dtype of `x`, or quantised.
+        w_down: `(E, N, H)`, likewise.
+        expert_ids: `(..., top_k)` in int32 or int64. An id outside `[0, E)` is an expert held elsewhere: it adds
+            nothing, and its weight's gradient is zero.
+        expert_weights: `(..., top_k)`, the router's weight for each choice.
+        activation: A name, or an `Activation` with constants.
+        gate_layout: Where gate and up lie along the rows of `w_up`.
+        bias_up: One number for each expert and row of `w_up`.
+        bias_down: `(E, N)`.
+        transposed: Whether the last two axes of both weights are swapped.
+        idle_sms: How many SMs to leave free, for communication.
+        accumulate_grads: In torch, float32 buffers for "w_up" or "w_down" that get what `.grad` otherwise would.
+
+    Returns:
+        `(..., N)`, in the library, dtype and device of `x`.
+
+    Raises:
+        ValueError: Naming the argument that is wrong. Nothing has been launched.
+
+    Example:
+        >>> import fusemm, numpy
+        >>> x = numpy.array([[1, 2]], "float32")
+        >>> w_up = numpy.array([[[1, 0]], [[0, 1]]], "float32")  # Each of two experts reads one feature.
+        >>> w_down = numpy.array([[[10]], [[100]]], "float32")
+        >>> ids, weights = numpy.array([[0, 1]]), numpy.array([[0.5, 0.25]], "float32")
+        >>> fusemm.moe(x, w_up, w_down, ids, weights, activation="relu").tolist()
+        [[55.0]]
     """
     options = make_options(_required(activation), gate_layout, transposed, idle_sms)
-    arrays = {"x": _flat("x", x), "w_up": w_up, "w_down": w_down, "bias_up": bias_up, "bias_down": bias_down}
-    check_choices(x, expert_ids, expert_weights)
-    arrays |= {"expert_ids": _flat("expert_ids", expert_ids), "expert_weights": _flat("expert_weights", expert_weights)}
-    return _restored(run(MOE, arrays, options, accumulate_grads), x)
+    rows = _as_matrix("x", x)
+    inputs = {
+        "x": rows,
+        "w_up": w_up,
+        "w_down": w_down,
+        "bias_up": bias_up,
+        "bias_down": bias_down,
+        "expert_ids": _as_matrix("expert_ids", expert_ids),
+        "expert_weights": _as_matrix("expert_weights", expert_weights),
+    }
+    if not (_is_matrix(x) and _is_matrix(expert_ids) and _is_matrix(expert_weights)):
+        check_choices(x, expert_ids, expert_weights)
+    return _with_leading_axes(run(MOE, inputs, options, accumulate_grads), x, rows)

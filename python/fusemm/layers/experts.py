@@ -4,59 +4,61 @@ Rows are the router's choices sorted by expert. The GEMMs gather them from the t
 kept for the backward pass is the pre-activation and twelve bytes a row.
 """
 
-from ..engine.operation import Operation
 from ..formats.dtypes import F32, I32, I64, WIDE
 from ..formats.layouts import ROWS
-from ..program.call import Call
+from ..program.call import MAX_EXTENT, Call
 from ..program.steps import Operand, Route, View
-from .dense import MLP_DIFFERENTIABLE, MLP_INPUTS, mlp_weights, through_down_projection
-from .layer import Layer, Options, Results, Shapes
+from .dense import TOKENS, mlp_weights, through_down_projection
+from .layer import Input, Layer, Options, Result, Results, Role, Shapes
 from .passes import Pass, Weight
 
+# What `Route` makes for each row or choice, and the dtypes.
 _ROUTING = {"sources": I32, "sorted_weights": F32, "places": I32}
 # Gathering costs a weight gradient about 10% on an H200. From this width on, a passing copy of the rows costs less.
 _WIDE_EXPERT = 2048
 
 
-def _expert_count(shapes: Shapes, options: Options) -> int:
-    return next((packing.shape for packing in options.packings if packing.weight == "w_up"), shapes["w_up"])[0]
-
-
 def _results(shapes: Shapes, options: Options, save: bool) -> Results:
     tokens, top_k = shapes["expert_ids"]
-    results: Results = {"y": ((tokens, options.weight_sizes(shapes, "w_down")[0]), None)}
+    rows = tokens * top_k
+    results = {"y": Result((tokens, options.weight_sizes(shapes, "w_down")[0]))}
     if save:
-        results["pre"] = ((tokens * top_k, options.weight_sizes(shapes, "w_up")[0]), None)
-        results["ends"] = ((_expert_count(shapes, options),), I32)
-        results |= {name: ((tokens * top_k,), dtype) for name, dtype in _ROUTING.items()}
+        results["pre"] = Result((rows, options.weight_sizes(shapes, "w_up")[0]))
+        results["ends"] = Result((shapes["w_up"][0],), I32)
+        for name, dtype in _ROUTING.items():
+            results[name] = Result((rows,), dtype)
     return results
 
 
 def _inputs(p: Pass) -> tuple[View, View, Weight, Weight]:
-    x, shape = p.view("x", (None, None)), p.call.array("w_up").shape
-    if (len(shape) != 3 and not p.options.packings) or not all(shape[:1]):
+    x = p.view("x", (None, None))
+    shape = p.call.array("w_up").shape
+    if len(shape) != 3 or shape[0] == 0:
         p.call.fail("w_up", f"shape mismatch: must be (experts, N, K) with at least one expert, got {shape}")
-    p.groups, p.ends = _expert_count({"w_up": shape}, p.options), "ends"
+    p.groups = shape[0]
+    p.ends = "ends"
     ids = p.view("expert_ids", (x.shape[0], None), (I32, I64))
-    if ids.shape[0] * ids.shape[1] >= 2**30:
+    if ids.shape[0] * ids.shape[1] >= MAX_EXTENT:
         p.call.fail("expert_ids", f"must hold fewer than 2^30 choices, got shape {ids.shape[:2]}")
-    return x, ids, *mlp_weights(p, x.shape[1])
+    return x, ids, *mlp_weights(p, x)
 
 
 def _forward(call: Call) -> None:
-    p = Pass(call)
+    p = Pass(call, MOE)
     x, ids, up, down = _inputs(p)
-    (tokens, top_k, _), weights = ids.shape, p.view("expert_weights", ids.shape[:2], WIDE)
+    tokens, top_k, _ = ids.shape
     rows = tokens * top_k
-    p.declare_results(MOE)
+    weights = p.view("expert_weights", (tokens, top_k), WIDE)
+    p.declare_results()
     call.allocate("ends", I32, (p.groups,))
     for name, dtype in _ROUTING.items():
         call.allocate(name, dtype, (rows,))
     call.program.steps.append(Route(ids, weights, p.groups, "ends", *_ROUTING))
-    hidden, results = p.temporary("hidden", rows, down.sizes[1]), p.temporary("results", rows, down.sizes[0])
-    p.project(Operand(x, gather="sources"), rows, up, "bias_up", hidden, activate=True, scale="sorted_weights")
+    hidden = p.temporary("hidden", rows, down.depth)
+    results = p.temporary("results", rows, down.width)
+    p.project_and_activate(Operand(x, gather="sources"), rows, up, "bias_up", hidden, scale="sorted_weights")
     p.project(Operand(hidden), rows, down, "bias_down", results, scale="sorted_weights")
-    p.combine(results, "places", top_k, p.view("y", (tokens, down.sizes[0])))
+    p.combine(results, "places", top_k, p.view("y", (tokens, down.width)))
 
 
 def _passing_rows(p: Pass, name: str, rows: int, width: int) -> View:
@@ -64,55 +66,69 @@ def _passing_rows(p: Pass, name: str, rows: int, width: int) -> View:
     return p.temporary(name if p.call.functional else f"rows.{width}", rows, width)
 
 
-def _sorted_copy(p: Pass, tokens: View, rows: int) -> View:
+def _sorted_rows(p: Pass, tokens: View, rows: int, copied: bool) -> Operand:
+    """Each row's token: as a copy, or to be gathered by the GEMM that reads it."""
+    if not copied:
+        return Operand(tokens, gather="sources")
     copy = _passing_rows(p, f"{tokens.buffer}.sorted", rows, tokens.shape[1])
     p.combine(p.compact_copy(tokens, f"{tokens.buffer}.compact"), "sources", 1, copy)
-    return copy
+    return Operand(copy)
 
 
-def _through_down_bias(p: Pass, outgoing: View, weight_gradient: View | None) -> None:
+def _through_down_bias(p: Pass, outgoing: View, router_gradient: View | None) -> None:
     e = p.elementwise(*outgoing.shape[:2])
     p.sum_bias_gradient(e, "bias_down", e.load(outgoing) * p.per_row(e, "sorted_weights"))
-    if weight_gradient:
-        e.add_row_sums(weight_gradient, e.load(outgoing) * p.bias(e, "bias_down"))
+    if router_gradient:
+        e.add_row_sums(router_gradient, e.load(outgoing) * p.bias(e, "bias_down"))
     e.finish()
 
 
 def _backward(call: Call) -> None:
-    p = Pass(call)
+    p = Pass(call, MOE)
     x, ids, up, down = _inputs(p)
     tokens, top_k, _ = ids.shape
-    rows, outgoing, by_row = tokens * top_k, p.view("grad", (tokens, down.sizes[0])), None
-    for name in ("ends", "sources"):
-        call.use(name)
+    rows = tokens * top_k
+    grad = p.view("grad", (tokens, down.width))
+    call.use("ends")
+    call.use("sources")
+
+    router_gradient = None  # In the order of the rows.
     if "expert_weights" in p.wanted:
         call.temporary("grad.sorted_weights", F32, (rows,), fill=0)
-        by_row = call.vector("grad.sorted_weights", (F32,), (ROWS, rows))
-    wide = down.sizes[1] >= _WIDE_EXPERT
-    biased = call.has("bias_down") and (by_row or "bias_down" in p.wanted)
-    sorted_outgoing = (
-        Operand(_sorted_copy(p, outgoing, rows)) if wide or biased else Operand(outgoing, gather="sources")
-    )
-    pre_gradient = through_down_projection(p, sorted_outgoing, rows, down, "sorted_weights", by_row)
-    if biased:
-        _through_down_bias(p, sorted_outgoing.values, by_row)
-    if by_row:
-        key = p.gradient("expert_weights")
-        p.combine(by_row, "places", 1, View(key, call.array(key).dtype, (rows, 1, 1), (1, 1, 0)))
+        router_gradient = call.vector("grad.sorted_weights", (F32,), (ROWS, rows))
+
+    # Only a GEMM can gather, so an elementwise step over the rows needs their copy too.
+    is_wide = down.depth >= _WIDE_EXPERT
+    passes_bias = call.has("bias_down") and ("expert_weights" in p.wanted or "bias_down" in p.wanted)
+    scales_outgoing = "w_down" in p.wanted and not p.scales_hidden
+    outgoing = _sorted_rows(p, grad, rows, copied=is_wide or passes_bias or scales_outgoing)
+    pre_gradient = through_down_projection(p, outgoing, rows, down, "sorted_weights", router_gradient)
+    if passes_bias:
+        _through_down_bias(p, outgoing.values, router_gradient)
+
+    if router_gradient:
+        name = p.gradient("expert_weights")
+        p.combine(router_gradient, "places", 1, View(name, call.array(name).dtype, (rows, 1, 1), (1, 1, 0)))
     if "w_up" in p.wanted:
-        sorted_x = Operand(_sorted_copy(p, x, rows)) if wide else Operand(x, gather="sources")
-        p.weight_gradient(up, Operand(pre_gradient), sorted_x, rows)
+        p.weight_gradient(up, Operand(pre_gradient), _sorted_rows(p, x, rows, copied=is_wide), rows)
     if "x" in p.wanted:
         x_rows = _passing_rows(p, "grad.x_rows", rows, x.shape[1])
         p.input_gradient(pre_gradient, up, x_rows)
         p.combine(x_rows, "places", top_k, p.view(p.gradient("x"), x.shape[:2]))
 
 
-MOE = Layer(
+MOE: Layer = Layer(
     "moe",
-    (*MLP_INPUTS, "expert_ids", "expert_weights"),
-    (*MLP_DIFFERENTIABLE, "expert_weights"),
+    [
+        TOKENS,
+        Input("w_up", Role.WEIGHT, "E 2H K"),
+        Input("w_down", Role.WEIGHT, "E N H"),
+        Input("bias_up", Role.BIAS, "E 2H"),
+        Input("bias_down", Role.BIAS, "E N"),
+        Input("expert_ids", Role.INDEX, "T C"),
+        Input("expert_weights", Role.ROUTER_WEIGHT, "T C"),
+    ],
     _results,
-    Operation(_forward),
-    Operation(_backward),
+    _forward,
+    _backward,
 )

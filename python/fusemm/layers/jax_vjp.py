@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..backends.xla.manual_axes import varying_like
-from .layer import Layer, Options
+from .layer import Layer, Options, gradient_name
 
 Arrays = dict[str, Any]
 
@@ -24,20 +24,22 @@ def _forward(layer: Layer, arrays: Arrays, options: Options) -> tuple[Any, tuple
 
 
 def _backward(layer: Layer, options: Options, kept: tuple[Arrays, Arrays], grad: Any) -> tuple[Arrays]:
-    (arrays, saved), frozen = kept, [packing.weight for packing in options.packings]
-    wanted = tuple(name for name in layer.differentiable if name in arrays and name not in frozen)
+    arrays, saved = kept
+    wanted = tuple(name for name in layer.trainable(options) if name in arrays)
     gradients = layer.run_backward(jax.tree.map(jnp.asarray, {**arrays, **saved, "grad": grad}), options, wanted)
-    return ({name: gradients.get(f"grad.{name}") for name in arrays},)
+    return ({name: gradients.get(gradient_name(name)) for name in arrays},)
 
 
 _apply.defvjp(_forward, _backward)
 
 
 def differentiable(layer: Layer, arrays: Arrays, options: Options) -> Any:
-    given = {name: jnp.asarray(x) if isinstance(x, np.ndarray) else x for name, x in arrays.items() if x is not None}
-    for name, array in given.items():
-        if not isinstance(array, jax.Array | jax.core.Tracer):
-            raise ValueError(f"{name} must be a JAX array, as {layer.inputs[0]} is; got {type(array).__name__}")
-    if "group_ends" in given and jnp.issubdtype(given["group_ends"].dtype, jnp.integer):
-        given["group_ends"] = given["group_ends"].astype(jnp.int32)
+    """The layer's result, with a rule for `jax.grad`. `arrays` holds the inputs that were given."""
+    given = {}
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray | jax.Array | jax.core.Tracer):
+            raise ValueError(f"{name} must be a JAX array, as {layer.first} is; got {type(array).__name__}")
+        given[name] = jnp.asarray(array) if isinstance(array, np.ndarray) else array
+        if name in layer.group_ends and jnp.issubdtype(array.dtype, jnp.integer):
+            given[name] = given[name].astype(jnp.int32)
     return _apply(layer, varying_like(given, given), options)

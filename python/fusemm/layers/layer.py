@@ -1,66 +1,158 @@
 """What a layer declares, so that one piece of code can hand any of them to torch or to JAX."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
+from .._typing import Array, GateLayout
 from ..engine.operation import Operation
 from ..formats.format import Encoding
+from ..program.call import Call
 from .activation import NEUTRAL, Constants
 
-Shapes = Mapping[str, Any]  # Each given array's shape. Under torch.compile the extents are symbolic.
+Shape = tuple[Any, ...]  # Under torch.compile the extents are symbolic.
+Shapes = Mapping[str, Shape]  # Of each given array, as it is stored.
+
+
+class Role(Enum):
+    """What an input is to its layer. Everything that treats inputs differently asks this, and never a name."""
+
+    TOKENS = "tokens"
+    WEIGHT = "weight"  # May be quantised, may accumulate its gradient, and gives that gradient its own layout.
+    BIAS = "bias"
+    ROUTER_WEIGHT = "router weight"
+    INDEX = "index"
+    GROUP_ENDS = "group ends"  # Running totals, which the kernels read as compact int32.
+
+
+class Input(NamedTuple):
+    """One array argument of a layer.
+
+    `axes` has a letter for each: T for tokens, C for a token's choices, E for experts, K for the input's width, H for
+    the width between two projections, and N for the result's. "E?" is there only with `group_ends`, and "2H" is H or,
+    with a gate, twice that. `Options.transposed` swaps the last two axes of a weight.
+    """
+
+    name: str
+    role: Role
+    axes: str
+
+    @property
+    def is_differentiable(self) -> bool:
+        """Whether it gets a gradient, unless it is quantised."""
+        return self.role not in (Role.INDEX, Role.GROUP_ENDS)
+
+    @property
+    def is_operand(self) -> bool:
+        """Whether it is a side of a product. These share one dtype, which autocast chooses."""
+        return self.role in (Role.TOKENS, Role.WEIGHT)
+
+    @property
+    def is_per_token(self) -> bool:
+        """Whether it has a row for each token."""
+        return self.axes.startswith("T")
+
+    def has_column_major_gradient(self, strides: Sequence[Any]) -> bool:
+        """A weight's gradient takes the weight's own major. Any other is row-major."""
+        return self.role is Role.WEIGHT and len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1
 
 
 class Packing(NamedTuple):
-    """How a quantised weight is to be read."""
+    """How a quantised weight is to be read. Its values go by its own name, and its other parts by longer ones."""
 
     weight: str
     encoding: Encoding
-    shape: tuple[int, ...]
 
 
 class Options(NamedTuple):
+    """All of a call but its arrays. Fields may be numbers, strings, None, and tuples or named tuples of those."""
+
     activation: str = ""
     constants: Constants = NEUTRAL
-    gate_layout: str = "halves"
+    gate_layout: GateLayout = "halves"
     transposed: bool = False  # Weights are (K, N).
     out_dtype: str = ""
     has_start: bool = False  # `group_ends` begins with the first group's start.
     idle_sms: int = 0
     packings: tuple[Packing, ...] = ()
 
-    def weight_sizes(self, shapes: Shapes, name: str) -> tuple[Any, Any]:
-        """(N, K)."""
+    def encoding(self, name: str) -> Encoding | None:
+        """That of the weight `name`, if it is quantised."""
         for packing in self.packings:
             if packing.weight == name:
-                return packing.shape[-2], packing.shape[-1]
+                return packing.encoding
+        return None
+
+    def weight_sizes(self, shapes: Shapes, name: str) -> Shape:
+        """(N, K)."""
+        encoding = self.encoding(name)
+        if encoding is not None:
+            return encoding.shape_of(shapes[name])[-2:]
         rows, columns = shapes[name][-2:]
         return (columns, rows) if self.transposed else (rows, columns)
 
 
-# A result's shape, and its dtype: a name, or None for that of the first input.
-Results = dict[str, tuple[tuple[Any, ...], str | None]]
+class Result(NamedTuple):
+    """An array that the forward pass makes."""
+
+    shape: Shape
+    dtype: str = ""  # Empty for that of the tokens.
 
 
-@dataclass(frozen=True, eq=False)
+Results = dict[str, Result]
+
+
+def gradient_name(name: str) -> str:
+    """What an input's gradient is called among the arrays of a backward pass."""
+    return f"grad.{name}"
+
+
 class Layer:
-    """`forward` makes "y", and with `save` what `backward` needs. `backward` takes "grad" and makes "grad.<input>"."""
+    """A differentiable function, declared once for every framework.
 
-    name: str
-    inputs: tuple[str, ...]
-    differentiable: tuple[str, ...]
-    results: Callable[[Shapes, Options, bool], Results]
-    forward: Operation
-    backward: Operation
+    Args:
+        name: Also that of its operators in torch.
+        inputs: The first holds the tokens, and decides the framework and the dtype.
+        results: From shapes, options and `save`: "y" first, and with `save` what the backward pass needs.
+        forward: The definition that makes those.
+        backward: The definition that takes them and "grad", and makes the gradients that are wanted.
+    """
 
-    def run_forward(self, arrays: Mapping[str, Any], options: Options, save: bool) -> dict[str, Any]:
-        return self.forward({**arrays, "options": options, "save": save})
+    def __init__(
+        self,
+        name: str,
+        inputs: Iterable[Input],
+        results: Callable[[Shapes, Options, bool], Results],
+        forward: Callable[[Call], None],
+        backward: Callable[[Call], None],
+    ) -> None:
+        self.name = name
+        self.inputs = {declared.name: declared for declared in inputs}
+        self.results = results
+        self.forward = Operation(forward)
+        self.backward = Operation(backward)
+        # Worked out here, since every call asks.
+        self.first = next(iter(self.inputs))
+        self.weights = self._names(lambda declared: declared.role is Role.WEIGHT)
+        self.group_ends = self._names(lambda declared: declared.role is Role.GROUP_ENDS)
+        self.operands = self._names(lambda declared: declared.is_operand)
+        self.differentiable = self._names(lambda declared: declared.is_differentiable)
 
-    def run_backward(self, arrays: Mapping[str, Any], options: Options, wanted: tuple[str, ...]) -> dict[str, Any]:
-        """`arrays` holds the inputs, what was saved, and "grad". A given "grad.<weight>" is added to."""
-        return self.backward({**arrays, "options": options, "wanted": wanted})
+    def _names(self, chosen: Callable[[Input], bool]) -> tuple[str, ...]:
+        return tuple(name for name, declared in self.inputs.items() if chosen(declared))
 
+    def trainable(self, options: Options) -> tuple[str, ...]:
+        """The inputs that can have a gradient: quantised weights are frozen."""
+        if not options.packings:
+            return self.differentiable
+        return tuple([name for name in self.differentiable if options.encoding(name) is None])
 
-def is_column_major(strides: Any) -> bool:
-    """A weight's gradient takes the weight's own major."""
-    return len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1
+    def run_forward(self, arrays: Mapping[str, Array], options: Options, save: bool) -> dict[str, Array]:
+        """The arrays of `results`. Seeing to torch's dispatch modes is left to the caller, here and below."""
+        arguments = {**arrays, "options": options, "save": save}
+        return self.forward.runner(arguments, True, False)(arguments, None)
+
+    def run_backward(self, arrays: Mapping[str, Array], options: Options, wanted: tuple[str, ...]) -> dict[str, Array]:
+        """`arrays` holds the inputs, what was saved, and "grad". A weight's gradient among them is added to."""
+        arguments = {**arrays, "options": options, "wanted": wanted}
+        return self.backward.runner(arguments, True, False)(arguments, None)

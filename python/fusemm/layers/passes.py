@@ -1,105 +1,153 @@
 """The steps that the layers' passes are made of."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from ..formats.dtypes import F32, I32, WIDE
+from .._typing import GateLayout
+from ..formats.dtypes import F16, F32, I32, WIDE
 from ..formats.layouts import COLUMNS, ROWS
-from ..formula.values import NO_ADDEND, Value
-from ..program.call import GROUPS, Call, shape_mismatch
-from ..program.epilogue import GATE_LAYOUTS, Epilogue
-from ..program.quantized import read_quantized
-from ..program.steps import Combine, Operand, Problem, View
+from ..formula.record import RUN
+from ..formula.values import Value
+from ..program.call import GROUPS, UNUSED_STRIDE, Call, shape_mismatch
+from ..program.epilogue import Epilogue
+from ..program.quantized import quantized_shape, read_quantized
+from ..program.steps import Combine, Kind, Operand, Problem, View
 from . import activation
-from .layer import Layer, Options, is_column_major
+from .layer import Layer, Options, gradient_name
 
 
 class Weight(NamedTuple):
+    """The second operand of a projection."""
+
     name: str
     operand: Operand  # As (N, K, experts).
-    factor: float = 1.0
+    factor: float = 1.0  # Multiplies the product.
 
     @property
-    def sizes(self) -> tuple[int, int]:
-        return self.operand.values.shape[:2]
+    def width(self) -> int:
+        """N."""
+        return self.operand.values.shape[0]
+
+    @property
+    def depth(self) -> int:
+        """K."""
+        return self.operand.values.shape[1]
 
     def transposed(self) -> "Weight":
+        """As the backward pass multiplies by it."""
         return self._replace(operand=self.operand.transposed())
 
 
 class Pass:
-    """One forward or backward pass over rows that may be split into groups."""
+    """One forward or backward pass over rows that may be split into groups.
 
-    def __init__(self, call: Call, first: str = "x") -> None:
+    Attributes:
+        wanted: In a backward pass, the inputs whose gradients it makes.
+        dtype: That of the tokens, which the weights and all that lies between the projections share.
+        groups: The number of groups.
+        ends: The name of the array of their ends, if the rows are split.
+    """
+
+    def __init__(self, call: Call, layer: Layer) -> None:
         self.call = call
+        self.layer = layer
         self.options: Options = call.get("options")
         self.wanted: tuple[str, ...] = call.get("wanted", ())
-        self.dtype = call.array(first, WIDE).dtype
+        self.dtype = call.array(layer.first, WIDE).dtype
         self.gated = activation.is_gated(self.options.activation)
-        self.gate_layout: Any = self.options.gate_layout
-        if self.gate_layout not in GATE_LAYOUTS:
-            call.fail("gate_layout", f"must be one of {', '.join(GATE_LAYOUTS)}; got {self.gate_layout!r}")
+        self.gate_layout = self.options.gate_layout
+        if self.gate_layout not in get_args(GateLayout):
+            call.fail("gate_layout", f"must be one of {', '.join(get_args(GateLayout))}; got {self.gate_layout!r}")
         call.program.idle_sms = self.options.idle_sms
-        self.groups, self.ends = 1, None if not call.has("group_ends") else "group_ends"
-        if self.ends:
-            shape = call.compact("group_ends", (I32,)).shape
-            if len(shape) != 1 or shape[0] <= self.options.has_start:
-                call.fail("group_ends", f"shape mismatch: must hold one running total per expert, got shape {shape}")
-            self.groups = shape[0] - self.options.has_start
+        self.groups = 1
+        self.ends: str | None = None
+        if call.has("group_ends"):
+            self._read_group_ends()
+
+    def _read_group_ends(self) -> None:
+        shape = self.call.compact("group_ends", (I32,)).shape
+        starts = 1 if self.options.has_start else 0
+        if len(shape) != 1 or shape[0] <= starts:
+            self.call.fail("group_ends", f"shape mismatch: must hold one running total per expert, got shape {shape}")
+        self.groups = shape[0] - starts
+        self.ends = "group_ends"
+
+    @property
+    def scales_hidden(self) -> bool:
+        """Whether a row's scale is applied to the activation, before the second projection.
+
+        That is free in the backward pass. But fp16 has so little range that the scaled activation could overflow, or
+        vanish, where the plain formula does not. There the scale goes where that formula has it, on the result.
+        """
+        return self.dtype != F16
 
     def view(self, name: str, shape: Sequence[int | None], dtypes: Sequence[str] | None = None) -> View:
-        """A matrix or a stack of them, of any strides."""
+        """A matrix or a stack of them, of any strides. None in `shape` stands for any extent."""
         info = self.call.array(name, dtypes or (self.dtype,))
         if mismatch := shape_mismatch(info.shape, shape):
             self.call.fail(name, mismatch)
         self.call.use(name)
-        (groups, rows, columns), (between, down, across) = (1, *info.shape)[-3:], (0, *info.strides)[-3:]
-        strides = (down if rows > 1 else 256, across if columns > 1 else 1, between if groups > 1 else 0)
+        groups, rows, columns = (1, *info.shape)[-3:]
+        between, down, across = (0, *info.strides)[-3:]
+        strides = (down if rows > 1 else UNUSED_STRIDE, across if columns > 1 else 1, between if groups > 1 else 0)
         return View(name, info.dtype, (rows, columns, groups), strides, aligned=info.aligned)
 
-    def temporary(self, name: str, rows: int, columns: int, dtype: str | None = None) -> View:
-        self.call.temporary(name, dtype or self.dtype, (rows, columns))
-        return self.view(name, (rows, columns), (dtype or self.dtype,))
+    def temporary(self, name: str, rows: int, columns: int) -> View:
+        """A matrix of the pass's dtype that lives for this pass alone."""
+        self.call.temporary(name, self.dtype, (rows, columns))
+        return self.view(name, (rows, columns))
 
-    def declare_results(self, layer: Layer) -> None:
-        shapes = {name: self.call.array(name).shape for name in layer.inputs if self.call.has(name)}
-        for name, (shape, dtype) in layer.results(shapes, self.options, self.call.flag("save")).items():
-            self.call.allocate(name, dtype or self.dtype, shape)
+    def declare_results(self) -> None:
+        """Allocates what the layer says that its forward pass makes."""
+        shapes = {name: self.call.array(name).shape for name in self.layer.inputs if self.call.has(name)}
+        for name, result in self.layer.results(shapes, self.options, self.call.flag("save")).items():
+            self.call.allocate(name, result.dtype or self.dtype, result.shape)
             self.call.output(name)
 
-    def weight(self, name: str, rows: int | None, depth: int) -> Weight:
-        call, stack = self.call, (self.groups,) if self.ends else ()
-        packing = next((packing for packing in self.options.packings if packing.weight == name), None)
-        shape = packing.shape if packing else call.array(name).shape
-        if len(shape) == 3 and not self.ends:
-            call.fail("group_ends", f"is required, as {name} holds {shape[0]} experts")
-        if packing is None:
-            view = self.view(name, (*stack, depth, rows) if self.options.transposed else (*stack, rows, depth))
-            return Weight(name, Operand(view.transposed() if self.options.transposed else view))
-        if shape != (*stack, shape[-2] if rows is None else rows, depth) or self.options.transposed:
-            call.fail(name, f"shape mismatch: expected {(*stack, rows or '*', depth)} and not transposed, got {shape}")
-        return Weight(name, read_quantized(call, name, packing.encoding), 1 / packing.encoding.norm_const)
+    def weight(self, name: str, depth: int) -> Weight:
+        """Reads a weight of any width, plain or quantised."""
+        call = self.call
+        stack = (self.groups,) if self.ends else ()
+        stored_shape = call.array(name).shape
+        if len(stored_shape) == 3 and not self.ends:
+            call.fail("group_ends", f"is required, as {name} holds {stored_shape[0]} experts")
+        encoding = self.options.encoding(name)
+        if encoding is not None:
+            shape = quantized_shape(call, name, encoding)
+            if shape != (*stack, shape[-2], depth) or self.options.transposed:
+                call.fail(name, f"shape mismatch: expected {(*stack, '*', depth)} and not transposed, got {shape}")
+            return Weight(name, read_quantized(call, name, encoding), 1 / encoding.norm_const)
+        if self.options.transposed:
+            return Weight(name, Operand(self.view(name, (*stack, depth, None)).transposed()))
+        return Weight(name, Operand(self.view(name, (*stack, None, depth))))
 
     def activated_width(self, weight: Weight) -> int:
-        width, multiple = weight.sizes[0], (64 if self.gate_layout == "blocks32" else 2) if self.gated else 1
-        if width % multiple:
+        """The width of a projection's result after the activation."""
+        if not self.gated:
+            return weight.width
+        multiple = 2 * RUN if self.gate_layout == "blocks32" else 2
+        if weight.width % multiple:
             self.call.fail(
-                weight.name, f"shape mismatch: gate and up need N to be a multiple of {multiple}, got {width}"
+                weight.name, f"shape mismatch: gate and up need N to be a multiple of {multiple}, got {weight.width}"
             )
-        return width // (1 + self.gated)
+        return weight.width // 2
 
-    def _over(self, rows: int, columns: int, depth: int = 0) -> Problem:
-        kind: Any = "ragged_rows" if self.ends else "dense"
+    def _problem(self, rows: int, columns: int, depth: int = 0, ragged: Kind = "ragged_rows") -> Problem:
+        kind = ragged if self.ends else "dense"
         return Problem(kind, rows, columns, self.groups, depth, self.ends, self.options.has_start)
 
     def elementwise(self, rows: int, columns: int) -> Epilogue:
-        return Epilogue(self.call, self._over(rows, columns), gate_layout=self.gate_layout)
+        """Begins a step with no product."""
+        return Epilogue(self.call, self._problem(rows, columns), gate_layout=self.gate_layout)
 
     def product(self, a: Operand, rows: int, weight: Weight, wide: bool = False) -> tuple[Epilogue, Value]:
-        """`a @ weight.T`."""
-        problem = self._over(rows, weight.sizes[0] // (1 + wide), weight.sizes[1])
+        """Begins a step with `a @ weight.T`, which if `wide` holds gate and up."""
+        columns = weight.width // 2 if wide else weight.width
+        problem = self._problem(rows, columns, weight.depth)
         e = Epilogue(self.call, problem, a, weight.operand, wide_product=wide, gate_layout=self.gate_layout)
-        return e, e.acc if weight.factor == 1 else e.acc * e.number("factor", weight.factor)
+        if weight.factor == 1:
+            return e, e.acc
+        return e, e.acc * e.number("factor", weight.factor)
 
     def _bias_view(self, name: str, width: int) -> View:
         shape = (self.groups, width) if self.ends else (width,)
@@ -107,51 +155,60 @@ class Pass:
             self.call.fail(name, f"shape mismatch: expected {shape}, got {self.call.array(name).shape}")
         return self.call.vector(name, WIDE, (GROUPS, self.groups), (COLUMNS, width))
 
-    def bias(self, e: Epilogue, name: str, wide: bool = False) -> Any:
-        return e.load(self._bias_view(name, e.shape(wide)[1]), wide) if self.call.has(name) else NO_ADDEND
+    def bias(self, e: Epilogue, name: str, wide: bool = False) -> Value:
+        """Loads a bias that was given."""
+        return e.load(self._bias_view(name, e.shape(wide)[1]), wide)
 
     def per_row(self, e: Epilogue, name: str | None) -> Any:
-        return e.load(self.call.vector(name, (F32,), (ROWS, e.problem.rows))) if name else 1.0
+        """Loads a float32 factor for each row. Without a name it is one."""
+        if name is None:
+            return 1.0
+        return e.load(self.call.vector(name, (F32,), (ROWS, e.problem.rows)))
 
     def store(self, e: Epilogue, view: View, value: Value) -> None:
+        """Stores a value. In an array that the caller will see, the rows past the last group become zeros."""
         if view.buffer in self.call.program.outputs:
             e.clear_tail(view)
         e.store(view, value)
 
-    def project(
-        self,
-        a: Operand,
-        rows: int,
-        weight: Weight,
-        bias: str,
-        target: View,
-        *,
-        activate: bool = False,
-        scale: str | None = None,
+    def project_and_activate(
+        self, a: Operand, rows: int, weight: Weight, bias: str, target: View, scale: str | None = None
     ) -> None:
-        """The rows' `scale` multiplies an activated result. Otherwise `a` carries it, and only the bias lacks it."""
-        e, z = self.product(a, rows, weight, activate and self.gated)
+        """`activation(a @ weight.T + bias)`, times each row's `scale` if `scales_hidden`."""
+        e, z = self.product(a, rows, weight, self.gated)
         if self.call.has(bias):
-            z = z + self.bias(e, bias, activate and self.gated) * (1.0 if activate else self.per_row(e, scale))
-        if activate:
-            if "pre" in self.call.program.outputs:
-                self.store(e, self.view("pre", (rows, weight.sizes[0])), z)
-            z = activation.apply(e, self.options.activation, self.options.constants, z)[0] * self.per_row(e, scale)
+            z = z + self.bias(e, bias, self.gated)
+        if "pre" in self.call.program.outputs:
+            self.store(e, self.view("pre", (rows, weight.width)), z)
+        activated, _ = activation.apply(e, self.options.activation, self.options.constants, z)
+        self.store(e, target, activated * self.per_row(e, scale if self.scales_hidden else None))
+        e.finish()
+
+    def project(self, a: Operand, rows: int, weight: Weight, bias: str, target: View, scale: str | None = None) -> None:
+        """`(a @ weight.T + bias) * scale`, where `a` already carries each row's `scale` if `scales_hidden`."""
+        e, z = self.product(a, rows, weight)
+        if self.call.has(bias):
+            z = z + self.bias(e, bias) * self.per_row(e, scale if self.scales_hidden else None)
+        if not self.scales_hidden:
+            z = z * self.per_row(e, scale)
         self.store(e, target, z)
         e.finish()
 
     def gradient(self, name: str, fill: float | None = None) -> str:
-        """Allocates the gradient of an input, shaped and laid out like it."""
-        info, key = self.call.array(name), f"grad.{name}"
-        axes = list(range(len(info.shape)))
-        column_major = name.startswith("w") and is_column_major(info.strides)
-        self.call.allocate(key, info.dtype, info.shape, [*axes[:-2], *axes[:-3:-1]] if column_major else axes, fill)
-        self.call.output(key)
-        return key
+        """Allocates the gradient of an input, unless it was given, and returns its name."""
+        info = self.call.array(name)
+        order = list(range(len(info.shape)))
+        if self.layer.inputs[name].has_column_major_gradient(info.strides):
+            order[-2:] = reversed(order[-2:])
+        self.call.allocate(gradient_name(name), info.dtype, info.shape, order, fill)
+        self.call.output(gradient_name(name))
+        return gradient_name(name)
 
     def sum_bias_gradient(self, e: Epilogue, name: str, value: Value) -> None:
+        """Sums `value` over each group's rows, if the gradient of that bias is wanted."""
         if name in self.wanted:
-            e.add_column_sums(self._bias_view(self.gradient(name, fill=0), e.shape(len(value.parts) == 2)[1]), value)
+            width = e.shape(wide=len(value.parts) == 2)[1]
+            e.add_column_sums(self._bias_view(self.gradient(name, fill=0), width), value)
 
     def through_activation(self, e: Epilogue, incoming: Value, bias: str, scale: Any = 1.0) -> tuple[View, Value]:
         """Stores the gradient of the saved pre-activation. Returns where, and the activation computed again."""
@@ -159,7 +216,8 @@ class Pass:
         saved = e.load(self.view("pre", (rows, width)), self.gated)
         activated, slopes = activation.apply(e, self.options.activation, self.options.constants, saved)
         sides = [incoming * scale * slope for slope in slopes]
-        gradient, target = e.join(*sides) if self.gated else sides[0], self.temporary("grad.pre", rows, width)
+        gradient = e.join(*sides) if self.gated else sides[0]
+        target = self.temporary("grad.pre", rows, width)
         e.store(target, gradient)
         self.sum_bias_gradient(e, bias, gradient)
         return target, activated
@@ -167,40 +225,53 @@ class Pass:
     def outer(self, left: Operand, right: Operand, rows: int, target: View, accumulate: bool = False) -> None:
         """Each group's `left.T @ right`."""
         if target.strides[ROWS] == 1 and target.shape[ROWS] > 1:  # Results are stored fastest along rows.
-            left, right, target = right, left, target.transposed()
-        problem = self._over(*target.shape[:2], rows)._replace(kind="ragged_depth" if self.ends else "dense")
+            left, right = right, left
+            target = target.transposed()
+        problem = self._problem(target.shape[ROWS], target.shape[COLUMNS], rows, ragged="ragged_depth")
         e = Epilogue(self.call, problem, left.transposed(), right.transposed())
         e.store(target, e.acc + e.load(target) if accumulate else e.acc)
         e.finish()
 
     def weight_gradient(self, weight: Weight, outgoing: Operand, incoming: Operand, rows: int) -> None:
-        if weight.name in self.wanted:
-            accumulate = self.call.has(f"grad.{weight.name}")
-            key = self.gradient(weight.name)
-            target = self.view(key, self.call.array(weight.name).shape, (F32,) if accumulate else None)
-            self.outer(outgoing, incoming, rows, target.transposed() if self.options.transposed else target, accumulate)
+        """If it is wanted. Where the caller gave a buffer for it, it is added to that."""
+        if weight.name not in self.wanted:
+            return
+        accumulate = self.call.has(gradient_name(weight.name))
+        dtype = F32 if accumulate else self.dtype
+        target = self.view(self.gradient(weight.name), self.call.array(weight.name).shape, (dtype,))
+        if self.options.transposed:
+            target = target.transposed()
+        self.outer(outgoing, incoming, rows, target, accumulate)
 
     def input_gradient(self, outgoing: View, weight: Weight, target: View | None = None) -> None:
+        """`outgoing @ weight`, into `target` or else as the gradient of the tokens."""
         rows = outgoing.shape[0]
         e, value = self.product(Operand(outgoing), rows, weight.transposed())
-        self.store(e, target or self.view(self.gradient("x"), (rows, weight.sizes[1])), value)
+        self.store(e, target or self.view(self.gradient(self.layer.first), (rows, weight.depth)), value)
         e.finish()
 
     def combine(self, source: View, places: str, count: int, target: View) -> None:
+        """See `Combine`."""
         self.call.use(places)
         self.call.program.steps.append(Combine(source, places, count, target))
+
+    def scaled_copy(self, view: View, scale: str, name: str) -> View:
+        """Each row of `view` times its `scale`."""
+        rows, columns, _ = view.shape
+        copy = self.temporary(name, rows, columns)
+        e = self.elementwise(rows, columns)
+        e.store(copy, e.load(view) * self.per_row(e, scale))
+        e.finish()
+        return copy
 
     def compact_copy(self, view: View, name: str) -> View:
         """`view` itself if it is aligned, compact and of the pass's dtype."""
         rows, columns, _ = view.shape
-        if (
-            view.dtype == self.dtype
-            and view.aligned
-            and (rows <= 1 or view.strides[0] == columns)
-            and view.strides[1] == 1
-        ):
+        is_compact = view.strides[COLUMNS] == 1 and (rows <= 1 or view.strides[ROWS] == columns)
+        if is_compact and view.aligned and view.dtype == self.dtype:
             return view
-        e, copy = Epilogue(self.call, Problem("dense", rows, columns)), self.temporary(name, rows, columns)
+        copy = self.temporary(name, rows, columns)
+        e = Epilogue(self.call, Problem("dense", rows, columns))
         e.store(copy, e.load(view))
         e.finish()
         return copy

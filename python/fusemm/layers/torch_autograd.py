@@ -1,81 +1,138 @@
-"""Differentiates the layers. Eager calls skip the dispatcher, which would cost more than a small layer's kernels."""
+"""Runs and differentiates the layers in torch.
+
+Plain eager calls skip the dispatcher, which would cost more than a small layer's kernels. Any other goes through the
+operators of `torch_ops`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from ..engine.torch_routes import FORWARD_MODE
+from ..tensor_adapter import torch_gate
 from . import torch_ops
-from .layer import Layer, Options
+from .layer import Layer, Options, gradient_name
+from .torch_accumulation import Accumulator, accumulators_for
 
-_AUTOCAST_INPUTS = ("x", "w", "w_up", "w_down", "a", "b")
+Tensors = dict[str, Any]
+
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_END_DTYPES = (torch.int32, torch.int64)
+
+
+def apply(layer: Layer, tensors: Tensors, options: Options, accumulate_grads: Mapping[str, Any] | None) -> torch.Tensor:
+    """The layer's result. `tensors` holds the inputs that were given, and may be changed."""
+    if accumulate_grads is not None:
+        return _apply_accumulating(layer, tensors, options, accumulate_grads)
+    _convert(layer, tensors, options)
+    save = _needs_gradient(layer, tensors, options)
+    if _needs_operator(tensors):
+        return torch_ops.forward(layer, tensors, options, save)["y"]
+    if save:
+        return _Eager.apply((layer, options, tuple(tensors), None), *tensors.values())
+    return layer.run_forward(tensors, options, False)["y"]
+
+
+def _apply_accumulating(layer: Layer, tensors: Tensors, options: Options, buffers: Mapping[str, Any]) -> torch.Tensor:
+    if isinstance(buffers, Mapping) and not buffers:
+        return apply(layer, tensors, options, None)
+    return _accumulate_outside_graph(layer, tensors, options, buffers)
+
+
+@torch.compiler.disable  # A compiled backward pass cannot write into a buffer of the caller's.
+def _accumulate_outside_graph(layer: Layer, tensors: Tensors, options: Options, buffers: Mapping[str, Any]) -> Any:
+    accumulators = accumulators_for(layer, tensors, options, buffers)
+    if not torch.is_grad_enabled():
+        return apply(layer, tensors, options, None)
+    _convert(layer, tensors, options)
+    return _Eager.apply((layer, options, tuple(tensors), accumulators), *tensors.values())
+
+
+def _convert(layer: Layer, tensors: Tensors, options: Options) -> None:
+    """Applies autocast, and makes group ends compact int32. What cannot be converted is left for the definition."""
+    device = "cuda" if tensors[layer.first].is_cuda else "cpu"
+    if torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        for name in layer.operands:
+            tensor = tensors.get(name)
+            if isinstance(tensor, torch.Tensor) and tensor.dtype != dtype and tensor.dtype in _AUTOCAST_DTYPES:
+                torch_gate.check(name, tensor)
+                tensors[name] = tensor.to(dtype)
+    for name in layer.group_ends:
+        ends = tensors.get(name)
+        if not isinstance(ends, torch.Tensor) or ends.dtype not in _END_DTYPES or ends.ndim != 1:
+            continue
+        if ends.dtype != torch.int32 or not ends.is_contiguous():
+            torch_gate.check(name, ends)
+            tensors[name] = ends.to(torch.int32).contiguous()
+
+
+def _needs_gradient(layer: Layer, tensors: Tensors, options: Options) -> bool:
+    if torch.is_grad_enabled():
+        for name in layer.trainable(options):
+            if getattr(tensors.get(name), "requires_grad", False):
+                return True
+    return False
+
+
+def _needs_operator(tensors: Tensors) -> bool:
+    """What only a closer look would show, such as a lazy negation, is caught by the engine's own gate."""
+    if torch.compiler.is_compiling() or torch_gate.is_watched():
+        return True
+    for tensor in tensors.values():
+        kind = type(tensor)
+        if kind not in torch_gate.USUAL_TYPES and issubclass(kind, torch.Tensor) and not torch_gate.is_plain_type(kind):
+            return True
+    return False
 
 
 class _Eager(torch.autograd.Function):
+    """Takes the layer, its options, the tensors' names and any accumulators in one tuple, and then the tensors."""
+
     @staticmethod
-    def forward(ctx: Any, layer: Layer, options: Options, accumulators: Any, *tensors: Any) -> Any:
-        results = layer.run_forward(dict(zip(layer.inputs, tensors, strict=True)), options, save=True)
-        y = results.pop("y")
-        ctx.layer, ctx.options, ctx.accumulators, ctx.names = layer, options, accumulators, (*layer.inputs, *results)
-        ctx.save_for_backward(*tensors, *results.values())
+    def forward(ctx: Any, settings: tuple[Any, ...], *inputs: torch.Tensor) -> torch.Tensor:
+        layer, options, names, accumulators = ctx.settings = settings
+        tensors = dict(zip(names, inputs, strict=True))
+        if accumulators and _needs_operator(tensors):
+            saved = torch_ops.forward(layer, tensors, options, True)
+        else:
+            saved = layer.run_forward(tensors, options, True)
+        y = saved.pop("y")
+        ctx.kept_names = (*names, *saved)
+        ctx.save_for_backward(*inputs, *saved.values())
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Any) -> Any:
-        layer, buffers = ctx.layer, {f"grad.{name}": buffer for name, buffer in ctx.accumulators.items()}
-        wanted = tuple(name for name, needed in zip(layer.inputs, ctx.needs_input_grad[3:], strict=True) if needed)
-        arrays = dict(zip(ctx.names, ctx.saved_tensors, strict=True), grad=grad)
-        arrays |= {key: buffer for key, buffer in buffers.items() if key.removeprefix("grad.") in wanted}
-        gradients = layer.run_backward(arrays, ctx.options, wanted)
-        return (
-            None,
-            None,
-            None,
-            *(None if name in ctx.accumulators else gradients.get(f"grad.{name}") for name in layer.inputs),
-        )
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        layer, options, names, accumulators = ctx.settings
+        trainable = layer.trainable(options)
+        needed = zip(names, ctx.needs_input_grad[1:], strict=True)
+        wanted = [name for name, needs in needed if needs and name in trainable]
+        tensors = dict(zip(ctx.kept_names, ctx.saved_tensors, strict=True), grad=grad)
+        if accumulators:
+            _plan_accumulation(accumulators, tensors, wanted)
+        # With `create_graph` the operator leaves a node that refuses to be differentiated.
+        if torch.is_grad_enabled() or _needs_operator(tensors):
+            gradients = torch_ops.backward(layer, tensors, options, tuple(wanted))
+        else:
+            gradients = layer.run_backward(tensors, options, tuple(wanted))
+        keys = map(gradient_name, names)
+        return None, *[None if key in tensors else gradients.get(key) for key in keys]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError(FORWARD_MODE)
 
 
-def _check_accumulators(accumulators: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
-    for name, buffer in accumulators.items():
-        weight = arrays.get(name) if name in ("w", "w_up", "w_down") else None
-        if weight is None or not weight.requires_grad:
-            raise ValueError(f"accumulate_grads names {name!r}, which is not a weight of this layer that requires grad")
-        found = (buffer.dtype, buffer.shape, buffer.device) if isinstance(buffer, torch.Tensor) else type(buffer)
-        if found != (torch.float32, weight.shape, weight.device):
-            raise ValueError(
-                f"accumulate_grads[{name!r}] must be float32 {tuple(weight.shape)} on {weight.device}, got {found}"
-            )
-
-
-def apply(layer: Layer, arrays: dict[str, Any], options: Options, accumulators: Mapping[str, Any] | None) -> Any:
-    if accumulators:
-        _check_accumulators(accumulators, arrays)
-    device = "cuda" if arrays[layer.inputs[0]].is_cuda else "cpu"
-    cast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    tensors, save = [], False
-    for name in layer.inputs:
-        tensor = arrays.get(name)
-        if isinstance(tensor, torch.Tensor):
-            if (
-                cast is not None
-                and name in _AUTOCAST_INPUTS
-                and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
-            ):
-                tensor = tensor.to(cast)
-            elif name == "group_ends" and tensor.dtype in (torch.int32, torch.int64):
-                tensor = tensor.to(torch.int32).contiguous()
-            save = save or tensor.requires_grad
-        tensors.append(tensor)
-    save = save and torch.is_grad_enabled()
-    if accumulators and save:
-        return _accumulating(layer, options, accumulators, *tensors)
-    if torch.compiler.is_compiling() or type(tensors[0]) not in (torch.Tensor, torch.nn.Parameter):
-        return torch_ops.call(layer.name, tensors, options, save)
-    if save:
-        return _Eager.apply(layer, options, {}, *tensors)
-    return layer.run_forward(dict(zip(layer.inputs, tensors, strict=True)), options, save=False)["y"]
-
-
-# A compiled backward pass cannot write into a buffer of the caller's, so this case stays outside the graph.
-_accumulating = torch.compiler.disable(_Eager.apply)
+def _plan_accumulation(accumulators: Mapping[str, Accumulator], tensors: Tensors, wanted: list[str]) -> None:
+    """Puts among `tensors` the buffers that this pass adds to, and takes out of `wanted` what it has no use for."""
+    for name, accumulator in accumulators.items():
+        if not accumulator.is_used():
+            wanted.remove(name)
+        elif accumulator.is_due():
+            torch_gate.check(accumulator.label, accumulator.buffer)
+            if accumulator.has_hooks():
+                accumulator.take_after_hooks()
+            else:
+                tensors[gradient_name(name)] = accumulator.buffer

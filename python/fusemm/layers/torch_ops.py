@@ -1,100 +1,251 @@
-"""The layers as `torch.library` operators, `fusemm::<layer>` and `fusemm::<layer>_backward`, for `torch.compile`."""
+"""The layers as `torch.library` operators, `fusemm::<layer>` and `fusemm::<layer>_backward`.
 
-from collections.abc import Sequence
-from typing import Any
+Each takes a list of tensors and an encoded `Request`, which names them. So a layer can gain inputs and options with no
+change here. The operators are how torch sees a layer, and are not for users to call.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
-from ..formats.format import Encoding
+from ..engine import torch_rules, torch_settings
+from ..engine.operation import Placement, describe
+from ..engine.torch_operator import copy_into, copy_of, declared_program
+from ..engine.torch_routes import FORWARD_MODE, SECOND_ORDER, undifferentiable
+from ..program.steps import Program
+from ..tensor_adapter import torch_gate
+from ..tensor_adapter.protocol import Device
 from ..tensor_adapter.torch_adapter import torch_dtype
 from .dense import LINEAR, MLP, OUTER
 from .experts import MOE
-from .layer import Layer, Options, Packing, is_column_major
+from .layer import Layer, Options, Results, gradient_name
 
-_SETTINGS = "str words, int[] integers, float[] numbers"
-
-
-def _encode(options: Options) -> tuple[str, list[int], list[float]]:
-    """Options in the types that an operator's schema has."""
-    words = [options.activation, options.gate_layout, options.out_dtype]
-    integers, numbers = [int(options.transposed), int(options.has_start), options.idle_sms], list(options.constants)
-    for packing in options.packings:
-        words += [packing.weight, packing.encoding.format]
-        integers += [packing.encoding.group_size or 0, *[0, *packing.shape][-3:]]
-        numbers.append(packing.encoding.norm_const)
-    return ",".join(words), integers, numbers
+Tensors = dict[str, torch.Tensor]
 
 
-def _decode(text: str, integers: Sequence[int], numbers: Sequence[float]) -> Options:
-    activation, gate_layout, out_dtype, *names = text.split(",")
-    shapes = [tuple(integers[first + (not integers[first]) : first + 3]) for first in range(4, len(integers), 4)]
-    encodings = map(Encoding, names[1::2], [size or None for size in integers[3::4]], numbers[3:])
-    packings = tuple(map(Packing, names[::2], encodings, shapes))
-    constants = numbers[0], numbers[1], numbers[2]
-    return Options(
-        activation, constants, gate_layout, bool(integers[0]), out_dtype, bool(integers[1]), integers[2], packings
-    )
+class Request(NamedTuple):
+    """All of a pass but its tensors."""
+
+    names: tuple[str, ...]
+    options: Options
+    save: bool = False  # Of a forward pass.
+    wanted: tuple[str, ...] = ()  # Of a backward pass.
 
 
-def call(name: str, tensors: list[Any], options: Options, save: bool) -> Any:
-    return getattr(torch.ops.fusemm, name)(*tensors, *_encode(options), save)[0]
+def _unpack(tensors: Sequence[torch.Tensor], settings: Sequence[Any]) -> tuple[Tensors, Request]:
+    request = torch_settings.decode(*settings)
+    return dict(zip(request.names, tensors, strict=True)), request
 
 
-def _register(layer: Layer) -> None:
-    count, inputs = len(layer.inputs), ", ".join(f"Tensor? {name}" for name in layer.inputs)
+def _results(layer: Layer, tensors: Tensors, options: Options, save: bool) -> Results:
+    return layer.results({name: tensor.shape for name, tensor in tensors.items()}, options, save)
 
-    def unpack(arguments: Sequence[Any]) -> tuple[dict[str, Any], Options]:
-        return dict(zip(layer.inputs, arguments, strict=False)), _decode(*arguments[count : count + 3])
 
-    def declared(arrays: dict[str, Any], options: Options, save: bool) -> Any:
-        return layer.results({name: x.shape for name, x in arrays.items() if x is not None}, options, save)
+def _check(arrays: Mapping[str, Any]) -> None:
+    for name, array in arrays.items():
+        if not isinstance(array, torch.Tensor):
+            raise ValueError(f"{name} must be a torch tensor, as the tokens are; got {type(array).__name__}")
+        torch_gate.check(name, array)
 
-    def forward(*arguments: Any) -> list[Any]:
-        return list(layer.run_forward(*unpack(arguments), save=arguments[-1]).values())
 
-    def fake_forward(*arguments: Any) -> list[Any]:
-        results = declared(*unpack(arguments), arguments[-1]).values()
-        return [arguments[0].new_empty(shape, dtype=dtype and torch_dtype(dtype)) for shape, dtype in results]
+# What the layers call.
 
-    def backward(*arguments: Any) -> list[Any]:
-        (arrays, options), (saved, grad, needed) = unpack(arguments), arguments[-3:]
-        wanted = tuple(name for name, wants in zip(layer.inputs, needed, strict=True) if wants)
-        arrays |= dict(zip(declared(arrays, options, True), [None, *saved], strict=True), grad=grad)
-        gradients = layer.run_backward(arrays, options, wanted)
-        return [gradients[f"grad.{name}"] for name in wanted]
 
-    def fake_backward(*arguments: Any) -> list[Any]:
+def forward(layer: Layer, tensors: Tensors, options: Options, save: bool) -> Tensors:
+    """As `layer.run_forward`, through the dispatcher. Its "y" is differentiable."""
+    _check(tensors)
+    request = Request(tuple(tensors), options, save)
+    if torch_gate.is_transformed():
+        results = _Transformed.apply(_Invocation(layer, request), *tensors.values())
+    else:
+        results = _call(layer.name, request, *tensors.values())
+    return dict(zip(_results(layer, tensors, options, save), results, strict=True))
+
+
+def backward(layer: Layer, tensors: Tensors, options: Options, wanted: tuple[str, ...]) -> Tensors:
+    """As `layer.run_backward`, through the dispatcher. Differentiating the gradients raises."""
+    _check(tensors)
+    run = partial(_call, f"{layer.name}_backward", Request(tuple(tensors), options, wanted=wanted))
+    if torch_gate.is_transformed():
+        results: Sequence[torch.Tensor] = undifferentiable(run, [*tensors.values()], SECOND_ORDER)
+    else:
+        results = run(*tensors.values())
+    gradients = dict(zip(map(gradient_name, wanted), results, strict=True))
+    for name in gradients.keys() & tensors.keys():
+        with torch.no_grad():
+            copy_into(tensors[name], gradients[name])
+    return gradients
+
+
+def _call(operator: str, request: Request, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    named = dict(zip(request.names, tensors, strict=True))
+    return torch_rules.call(getattr(torch.ops.fusemm, operator), named, *torch_settings.encode(request))
+
+
+# The gradient, as the operator's own and as a function that `torch.func` understands.
+
+
+@dataclass(frozen=True)
+class _Invocation:
+    """No tuple, since `torch.func` would take that apart."""
+
+    layer: Layer
+    request: Request
+
+
+def _keep(ctx: Any, invocation: _Invocation, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+    ctx.invocation = invocation
+    ctx.save_for_backward(*inputs, *results[1:])
+    ctx.mark_non_differentiable(*results[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad: torch.Tensor | None, needed: Sequence[bool]) -> list[torch.Tensor | None]:
+    layer = ctx.invocation.layer
+    names, options, was_saved, _ = ctx.invocation.request
+    trainable = layer.trainable(options)
+    wanted = tuple([name for name, needs in zip(names, needed, strict=True) if needs and name in trainable])
+    if grad is None or not wanted:
+        return [None] * len(names)
+    kept = ctx.saved_tensors
+    tensors = dict(zip(names, kept[: len(names)], strict=True))
+    if was_saved:
+        saved_names = [*_results(layer, tensors, options, True)][1:]
+        saved = dict(zip(saved_names, kept[len(names) :], strict=True))
+    else:  # The graph was traced without gradients, or `vmap` hid that they are required.
+        with torch.no_grad():
+            saved = forward(layer, tensors, options, True)
+        del saved["y"]
+    gradients = backward(layer, {**tensors, **saved, "grad": grad}, options, wanted)
+    return [gradients.get(gradient_name(name)) for name in names]
+
+
+class _Transformed(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(invocation: _Invocation, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(_call(invocation.layer.name, invocation.request, *tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+        _keep(ctx, inputs[0], inputs[1:], output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return None, *_differentiate(ctx, grads[0], ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError(FORWARD_MODE)
+
+
+# The operators themselves.
+
+
+def _check_without_data(layer: Layer, tensors: Tensors, request: Request) -> None:
+    """Meta tensors and exported graphs never reach the real checks. A compiled graph does, each time that it runs."""
+    sizes = [size for tensor in tensors.values() for size in (*tensor.shape, *tensor.stride())]
+    if all(isinstance(size, int) for size in sizes) and not torch.compiler.is_compiling():
+        described, _ = describe(tensors)
+        declared_program(layer.forward, described | {"options": request.options, "save": request.save}, True)
+        return
+    placement = Placement()
+    for name, tensor in tensors.items():
+        placement.add(name, None, Device(tensor.device.type, tensor.device.index))
+
+
+class _Operators:
+    """Registers both operators of a layer. Every method takes their arguments."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+        schema = f"(Tensor[] tensors, {torch_settings.SCHEMA}) -> Tensor[]"
+
+        forward_op = torch.library.custom_op(f"fusemm::{layer.name}", self.forward, mutates_args=(), schema=schema)
+        self._forward = getattr(torch.ops.fusemm, layer.name)
+        forward_op.register_fake(self.fake_forward)
+        forward_op.register_autograd(self.differentiate, setup_context=self.keep)
+        forward_op.register_vmap(self.map_forward)
+        torch_rules.count_flops(self._forward, self.forward_program)
+
+        name = f"{layer.name}_backward"
+        backward_op = torch.library.custom_op(f"fusemm::{name}", self.backward, mutates_args=(), schema=schema)
+        backward_op.register_fake(self.fake_backward)
+        backward_op.register_autograd(self.refuse_second_order)
+        backward_op.register_vmap(torch_rules.one_call_each(getattr(torch.ops.fusemm, name)))
+        torch_rules.count_flops(getattr(torch.ops.fusemm, name), self.backward_program)
+
+    def forward(self, tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
+        named, request = _unpack(tensors, settings)
+        plain = {name: torch_gate.as_plain(name, tensor) for name, tensor in named.items()}
+        return [*self._layer.run_forward(plain, request.options, request.save).values()]
+
+    def backward(self, tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
+        named, request = _unpack(tensors, settings)
+        plain = {name: torch_gate.as_plain(name, tensor) for name, tensor in named.items()}
+        results = [*map(gradient_name, request.wanted)]
+        for name in plain.keys() & results:  # A buffer to add to, which an operator may not change.
+            plain[name] = copy_of(name, plain[name])
+        gradients = self._layer.run_backward(plain, request.options, request.wanted)
+        return [gradients[name] for name in results]
+
+    def fake_forward(self, tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
+        named, request = _unpack(tensors, settings)
+        _check_without_data(self._layer, named, request)
+        first = named[self._layer.first]
         return [
-            x.new_empty(x.mT.shape).mT if name[0] == "w" and is_column_major(x.stride()) else x.new_empty(x.shape)
-            for name, x, wants in zip(layer.inputs, arguments, arguments[-1], strict=False)
-            if wants
+            first.new_empty(result.shape, dtype=torch_dtype(result.dtype) if result.dtype else first.dtype)
+            for result in _results(self._layer, named, request.options, request.save).values()
         ]
 
-    def keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-        ctx.settings, ctx.was_saved = inputs[count:-1], inputs[-1]
-        ctx.save_for_backward(*inputs[:count], *output[1:])
-        ctx.mark_non_differentiable(*output[1:])
-        ctx.set_materialize_grads(False)
+    def fake_backward(self, tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
+        named, request = _unpack(tensors, settings)
+        gradients = []
+        for name in request.wanted:
+            tensor = named[name]
+            if gradient_name(name) in named:
+                gradients.append(torch_gate.empty_like(named[gradient_name(name)]))
+            elif self._layer.inputs[name].has_column_major_gradient(tensor.stride()):
+                gradients.append(tensor.new_empty(tensor.mT.shape).mT)
+            else:
+                gradients.append(tensor.new_empty(tensor.shape))
+        return gradients
 
-    def differentiate(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
-        tensors, needed = ctx.saved_tensors, list(ctx.needs_input_grad[:count])
-        saved = tensors[count:] if ctx.was_saved else forward_op(*tensors[:count], *ctx.settings, True)[1:]
-        gradients = iter(backward_op(*tensors[:count], *ctx.settings, list(saved), grads[0], needed))
-        return *(next(gradients) if wants else None for wants in needed), None, None, None, None
+    def keep(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+        tensors, *settings = inputs
+        _keep(ctx, _Invocation(self._layer, torch_settings.decode(*settings)), tensors, output)
 
-    forward_op = torch.library.custom_op(
-        f"fusemm::{layer.name}", forward, mutates_args=(), schema=f"({inputs}, {_SETTINGS}, bool save) -> Tensor[]"
-    )
-    backward_op = torch.library.custom_op(
-        f"fusemm::{layer.name}_backward",
-        backward,
-        mutates_args=(),
-        schema=f"({inputs}, {_SETTINGS}, Tensor[] saved, Tensor grad, bool[] needed) -> Tensor[]",
-    )
-    forward_op.register_fake(fake_forward)
-    backward_op.register_fake(fake_backward)
-    forward_op.register_autograd(differentiate, setup_context=keep)
+    def differentiate(self, ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
+        return _differentiate(ctx, grads[0], ctx.needs_input_grad[0]), None, None, None
+
+    def refuse_second_order(self, ctx: Any, grads: Sequence[Any]) -> Any:
+        raise NotImplementedError(SECOND_ORDER)
+
+    def map_forward(self, info: Any, in_dims: Sequence[Any], tensors: list[torch.Tensor], *settings: Any) -> Any:
+        """A batch of tokens is just more tokens, unless they are grouped or their routing is saved."""
+        named, request = _unpack(tensors, settings)
+        axes = {name: axis for name, axis in zip(named, in_dims[0], strict=True) if axis is not None}
+        per_token = {name for name, declared in self._layer.inputs.items() if declared.is_per_token}
+        if request.save or axes.keys() != per_token or named.keys() & self._layer.group_ends:
+            return torch_rules.one_call_each(self._forward)(info, in_dims, tensors, *settings)
+        batches = {name: named[name].movedim(axis, 0) for name, axis in axes.items()}
+        named |= {name: batch.flatten(0, 1) for name, batch in batches.items()}
+        (y,) = self._forward([*named.values()], *settings)
+        return [y.unflatten(0, batches[self._layer.first].shape[:2])], [0]
+
+    def forward_program(self, tensors: list[torch.Tensor], *settings: Any) -> Program:
+        named, request = _unpack([*map(torch_rules.estimate, tensors)], settings)
+        return declared_program(self._layer.forward, named | {"options": request.options, "save": request.save}, True)
+
+    def backward_program(self, tensors: list[torch.Tensor], *settings: Any) -> Program:
+        named, request = _unpack([*map(torch_rules.estimate, tensors)], settings)
+        options = {"options": request.options, "wanted": request.wanted}
+        return declared_program(self._layer.backward, named | options, True)
 
 
 for _layer in (LINEAR, MLP, MOE, OUTER):
-    _register(_layer)
+    _Operators(_layer)

@@ -48,8 +48,11 @@ class Sampling:
     """A grid and the options of one call, which decide what shape its other arrays must have."""
 
     def __init__(self, grid: Array, spline: int, bound: str | int, extrapolate: int, absolute: bool = False) -> None:
-        if not adapter_for(grid) or dtype_name(grid.dtype) not in (F32, F64):
+        adapter = adapter_for(grid)
+        if not adapter or dtype_name(grid.dtype) not in (F32, F64):
             raise ValueError(f"grid must be an array of float32 or float64, got {_dtype_or_type(grid)}")
+        adapter.check("grid", grid)
+        self._adapter = adapter
         self.grid = grid
         self.points: Shape = tuple(grid.shape[:-1])
         self.dims: int = grid.shape[-1] if len(grid.shape) else 0
@@ -68,8 +71,9 @@ class Sampling:
 
     def check(self, name: str, array: Array, shape: Sequence[int | None]) -> None:
         """The array must be of the grid's library and dtype, and of this shape, in which None is any extent."""
-        if adapter_for(array) is not adapter_for(self.grid) or array.dtype != self.grid.dtype:
+        if adapter_for(array) is not self._adapter or array.dtype != self.grid.dtype:
             raise ValueError(f"{name} dtype mismatch: must be an array like grid, got {_dtype_or_type(array)}")
+        self._adapter.check(name, array)
         if mismatch := shape_mismatch(tuple(array.shape), shape):
             raise ValueError(f"{name} {mismatch}")
 

@@ -8,10 +8,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
+Recogniser = Callable[[Sequence[Any], bool], bool]
+
+ALIGNMENT = 16  # Bytes. Vector loads and TMA need it.
 
 
 @dataclass(frozen=True)
 class Device:
+    """Where an array is: "cpu", or "cuda" with an index."""
+
     type: str
     index: int | None = None
 
@@ -31,7 +36,9 @@ class ArrayInfo(NamedTuple):
 
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [], 1
+    """The strides, in elements, of a compact array whose last axis is contiguous."""
+    strides = []
+    step = 1
     for extent in reversed(shape):
         strides.append(step)
         step *= max(extent, 1)
@@ -49,10 +56,12 @@ class TensorAdapter(ABC):
         """Whether this is one of the library's arrays. The answer may depend on the type alone."""
 
     @abstractmethod
-    def describe(self, tensor: Any) -> ArrayInfo: ...
+    def describe(self, tensor: Any) -> ArrayInfo:
+        """The array's metadata. It must not wait for the device."""
 
     @abstractmethod
-    def address(self, tensor: Any) -> int: ...
+    def address(self, tensor: Any) -> int:
+        """Of the first element."""
 
     @abstractmethod
     def allocator(self, dtype: str, shape: Shape, strides: Shape, device: Device) -> Callable[[], Any]:
@@ -65,7 +74,25 @@ class TensorAdapter(ABC):
         """Equal for arrays that `describe` alike. Override it if there is a faster way."""
         return self.name, self.describe(tensor)
 
+    def quick_key(self) -> Callable[[Any], Hashable]:
+        """The function by which a warm call looks an array up. What it leaves out, `recogniser` must tell apart."""
+        return self.signature
+
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser:
+        """A function that says whether later arrays, of the same quick keys, may be run just as these were.
+
+        Its second argument says whether it matters that the library is watching calls, as a tracer does.
+        """
+        return lambda others, heed_watchers: True
+
+    def check(self, name: str, tensor: Any) -> None:  # noqa: B027  Most libraries have nothing to refuse.
+        """Raises a ValueError that starts with `name` if the array has no elements that could be read."""
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """Told of the caller's arrays that a call has written through their addresses."""
+
     def current_stream(self, device: Device) -> int:
+        """The handle of the stream on which the library queues its work."""
         return 0
 
     def ready_stream(self, device: Device) -> Callable[[], int | None]:
@@ -94,10 +121,12 @@ def register(adapter: TensorAdapter) -> TensorAdapter:
 
 
 def adapter_for(tensor: Any) -> TensorAdapter | None:
+    """The adapter of the array's library, or None for anything that is no array."""
     return next((adapter for adapter in _adapters if adapter.matches(tensor)), None)
 
 
 def adapter_named(name: str) -> TensorAdapter:
+    """The registered adapter of that name."""
     for adapter in _adapters:
         if adapter.name == name:
             return adapter

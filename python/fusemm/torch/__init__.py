@@ -4,6 +4,7 @@ from .._optional import require
 
 require("torch", (2, 8))
 
+from ..layers import torch_ops  # noqa: E402, F401  Registers the operators, which a saved graph needs.
 from .drop_ins import grouped_mm  # noqa: E402
 from .parallel import expert_parallel_moe  # noqa: E402
 from .transformers_plugin import register_transformers  # noqa: E402

@@ -1,18 +1,56 @@
-from typing import Any
+"""Stand-ins for torch's own functions."""
 
 import torch
 
 from ..layers.api import linear, run, with_out_dtype
 from ..layers.dense import OUTER
 from ..layers.layer import Options
+from ..tensor_adapter import torch_gate
 
 
-def grouped_mm(a: Any, b: Any, *, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+def grouped_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    offs: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
     """As `torch.nn.functional.grouped_mm`, for groups of any size. Whatever lies past the last offset gives zeros.
 
-    `offs` holds running totals, and splits the rows of a 2-D `a`, the columns of a 2-D `b`, or with both the axis
-    between them. `bias` is `(groups, N)`, for a 3-D `b`.
+    Args:
+        a: `(M, K)` or `(G, M, K)`, in bf16, fp16 or float32.
+        b: `(K, N)` or `(G, K, N)`, of the same dtype.
+        offs: `(G,)` running totals. They split the rows of a 2-D `a`, the columns of a 2-D `b`, or with both 2-D the
+            axis between them. None if both are 3-D.
+        bias: `(G, N)`, for a 3-D `b`.
+        out_dtype: The result's dtype, if not that of `a`.
+
+    Returns:
+        `(M, N)` if just one operand is 2-D, and otherwise `(G, M, N)`.
+
+    Raises:
+        ValueError: Naming the argument that is wrong. Nothing has been launched.
+
+    Example:
+        >>> import fusemm, torch
+        >>> a = torch.ones(3, 2)
+        >>> b = torch.tensor([[[1.0], [1.0]], [[5.0], [5.0]]])
+        >>> fusemm.torch.grouped_mm(a, b, offs=torch.tensor([1, 3])).tolist()
+        [[2.0], [10.0], [10.0]]
     """
+    try:
+        _check_operands(a, b, offs)
+        return _multiply(a, b, offs, bias, out_dtype)
+    except (ValueError, RuntimeError):
+        # The layers know these tensors by other names. Looking only now keeps the cost off every good call.
+        for name, tensor in (("a", a), ("b", b), ("offs", offs)):
+            if isinstance(tensor, torch.Tensor):
+                torch_gate.check(name, tensor)
+        raise
+
+
+def _check_operands(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor | None) -> None:
     for name, tensor in (("a", a), ("b", b)):
         if not isinstance(tensor, torch.Tensor) or tensor.ndim not in (2, 3):
             raise ValueError(f"{name} must be a tensor of 2 or 3 axes, got {getattr(tensor, 'shape', type(tensor))}")
@@ -20,15 +58,30 @@ def grouped_mm(a: Any, b: Any, *, offs: Any = None, bias: Any = None, out_dtype:
         raise ValueError(f"b shape mismatch: {tuple(b.shape)} cannot follow a of shape {tuple(a.shape)}")
     if (offs is None) != (a.ndim == b.ndim == 3):
         raise ValueError("offs must be given exactly when a or b has 2 axes")
-    groups = (a if offs is None else offs).shape[0]
+    if offs is not None and (not isinstance(offs, torch.Tensor) or offs.ndim != 1):
+        raise ValueError(f"offs must be a tensor of one axis, got {getattr(offs, 'shape', type(offs))}")
+    groups = a.shape[0] if offs is None else offs.shape[0]
     for name, tensor in (("a", a), ("b", b), ("offs", offs)):
-        if tensor is not None and tensor.device != a.device:
+        if tensor is None:
+            continue
+        if tensor.device != a.device:
             raise ValueError(f"{name} must be on {a.device}, as a is, but is on {tensor.device}")
-        if tensor is not None and tensor.ndim == 3 and tensor.shape[0] != groups:
+        if tensor.ndim == 3 and tensor.shape[0] != groups:
             raise ValueError(f"{name} shape mismatch: expected {groups} groups, got {tuple(tensor.shape)}")
+
+
+def _multiply(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    offs: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> torch.Tensor:
+    if offs is None:  # A batch is groups of one size.
+        groups, rows, _ = a.shape
+        offs = torch.arange(1, groups + 1, dtype=torch.int32, device=a.device) * rows
     if b.ndim == 3:
-        ends = torch.arange(1, groups + 1, dtype=torch.int32, device=a.device) * a.shape[1] if offs is None else offs
-        return linear(a, b, bias=bias, group_ends=ends, out_dtype=out_dtype, transposed=True)
+        return linear(a, b, bias=bias, group_ends=offs, out_dtype=out_dtype, transposed=True)
     if bias is not None:
         raise ValueError("bias must be None unless b has 3 axes")
     if a.ndim == 3:
