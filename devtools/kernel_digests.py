@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 from cutlass._mlir import ir
+from cutlass._mlir.passmanager import PassManager
 from elftools.elf.elffile import ELFFile
 
 from fusemm.backends.cute import compiler
@@ -25,7 +26,7 @@ class _Traced(BaseException):
 
 
 def trace(launch, arch: str) -> str:
-    """What the compiler is given, host code included, less the kernel's name."""
+    """What the compiler is given, host code included, less the kernel's name and what is unused or repeated."""
     real_launch = compiler.kernels.launch
 
     def launch_and_stop(*arguments) -> None:
@@ -33,6 +34,9 @@ def trace(launch, arch: str) -> str:
         module = ir.InsertionPoint.current.block.owner.operation
         while module.parent is not None:
             module = module.parent
+        for child in module.regions[0].blocks[0].operations:
+            if child.operation.name == "gpu.module":
+                PassManager.parse("gpu.module(canonicalize,cse)").run(child.operation)
         raise _Traced(module.get_asm(assume_verified=True))
 
     try:
