@@ -1,4 +1,4 @@
-"""Times GEMMs under every config, and fits the constants of `backends/cute/config.py` to the times.
+"""Times GEMMs under every config, and fits the constants of `sm90/cost_model.py` to the times.
 
 python -m benchmarks.sweep measure times.json --families other    # on a GPU
 python -m benchmarks.sweep fit times.json                         # anywhere; prints the constants and what they lose
@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from fusemm.backends.cute.mainloops import Product
-from fusemm.backends.cute.plan import Config
-from fusemm.backends.cute.sm90 import cost_model as config
-from fusemm.backends.cute.sm90.cost_model import Choice, Costs
+from fusemm.backends.cute.sm90 import cost_model
+from fusemm.backends.cute.sm90.config import Config
+from fusemm.backends.cute.sm90.cost_model import Costs
+from fusemm.backends.cute.sm90.plan import plans
+from fusemm.backends.cute.spec import Choice
 from fusemm.formats.format import FORMATS
 from fusemm.fusions.dense_swiglu import SWIGLU
 from fusemm.fusions.grouped_glu import GLU
@@ -41,12 +42,15 @@ TARGET = Target("sm_90a", 132)
 
 
 def _operations(w: Workload) -> Iterator[tuple]:
-    options, tokens = make_options("swiglu", "halves", False, 0), w.rows // w.top_k
-    layer, arrays = MLP, {"x": w.x[:tokens], "w_up": w.w_up, "w_down": w.w_down, "options": options}
+    options = make_options("swiglu", "halves", False, 0)
+    tokens = w.rows // w.top_k
+    layer = MLP
+    arrays = {"x": w.x[:tokens], "w_up": w.w_up, "w_down": w.w_down, "options": options}
     if not w.experts:
         yield "swiglu", SWIGLU, {"a_tensor": w.x, "b_tensor": w.w_up, "ab12_dtype": "bfloat16", "c_dtype": "bfloat16"}
     else:
-        layer, arrays = MOE, arrays | {"expert_ids": w.choices, "expert_weights": w.prob.view(tokens, -1)}
+        layer = MOE
+        arrays = arrays | {"expert_ids": w.choices, "expert_weights": w.prob.view(tokens, -1)}
         shared = {"padded_offsets": w.ends, "alpha_tensor": w.prob.new_ones(w.experts), "prob_tensor": w.prob}
         yield "glu", GLU, {"a_tensor": w.x, "b_tensor": w.w_up, "generate_c": True, **shared}
         yield "dglu", DGLU_WITH_ACTIVATION, dglu_arguments(w, w.pre)
@@ -65,18 +69,18 @@ def products(w: Workload) -> dict[str, FusedStep]:
         for number, step in enumerate(steps):
             found[f"{name}.{number}"] = step
             for packing in ("mxfp8", "nvfp4") if name.endswith("forward") else ():
-                declared, values = FORMATS[packing], step.b.values
-                dtype, scale_dtype, block = declared.values, declared.scale.dtype, declared.scale.block[1]
-                weights = Operand(replace(values, dtype=dtype), scale_view("scales", scale_dtype, values.shape, block))
+                declared = FORMATS[packing]
+                values = replace(step.b.values, dtype=declared.values)
+                scales = scale_view("scales", declared.scale.dtype, values.shape, declared.scale.block[1])
+                weights = Operand(values, scales)
                 found[f"{name}.{number}.{packing}"] = replace(step, b=weights)
     return found
 
 
 def contenders(step: FusedStep) -> list[Choice]:
     """Those that the model does not think hopeless."""
-    product = Product(step, TARGET)
-    plans = product.hopper_plans()
-    return [Choice(plan.config) for plan in plans if product.cycles(plan) < 1.5 * product.cycles(plans[0])]
+    legal = plans(step, TARGET)
+    return [Choice(plan.k_loop.config) for plan in legal if plan.cycles() < 1.5 * legal[0].cycles()]
 
 
 def measure(path: Path, families: list[str]) -> None:
@@ -95,28 +99,32 @@ def measure(path: Path, families: list[str]) -> None:
 
 def losses(samples: list, costs: Costs) -> np.ndarray:
     """For each product, the time of the model's choice over the best."""
-    chosen = [min(times, key=lambda plan: config.cycles(plan, step, TARGET.sm_count, costs)) for step, times in samples]
-    return np.array([times[plan] / min(times.values()) for plan, (_, times) in zip(chosen, samples, strict=True)])
+    lost = []
+    for timed in samples:
+        _, chosen_ms = min(timed, key=lambda entry: entry[0].cycles(costs))
+        lost.append(chosen_ms / min(ms for _, ms in timed))
+    return np.array(lost)
 
 
 def fit(samples: list) -> Costs:
     """Only the ranking matters, so a product's errors are taken about their mean, and its leaders weigh most."""
 
     def errors(logs: np.ndarray) -> np.ndarray:
-        costs, found = Costs(*np.exp(logs)), [0.02 * (logs - np.log(config.COSTS))]
-        for step, times in samples:
-            measured = np.array([*times.values()])
-            error = np.log([config.cycles(plan, step, TARGET.sm_count, costs) for plan in times] / measured)
+        costs = Costs(*np.exp(logs))
+        found = [0.02 * (logs - np.log(cost_model.COSTS))]
+        for timed in samples:
+            measured = np.array([ms for _, ms in timed])
+            error = np.log([plan.cycles(costs) for plan, _ in timed] / measured)
             weights = (measured.min() / measured) ** 3
             found.append(weights * (error - np.average(error, weights=weights**2)))
         return np.concatenate(found)
 
-    best = least_squares(errors, np.log(config.COSTS), loss="soft_l1", f_scale=0.05).x
+    best = least_squares(errors, np.log(cost_model.COSTS), loss="soft_l1", f_scale=0.05).x
     return Costs(*(float(f"{x:.3g}") for x in np.exp(best)))
 
 
 def report(samples: list) -> None:
-    for label, costs in (("now", config.COSTS), ("fitted", fit(samples))):
+    for label, costs in (("now", cost_model.COSTS), ("fitted", fit(samples))):
         lost = losses(samples, costs)
         print(
             f"{label}: {costs}\n  over the best of {len(lost)} products: mean {lost.mean():.3f}, worst {lost.max():.2f}"
@@ -131,8 +139,11 @@ def main() -> None:
     args = parser.parse_args()
     if args.action == "measure":
         return measure(args.path, args.families)
-    rows = [(products(Workload(**w))[name], times) for w, name, times in json.loads(args.path.read_text())]
-    report([(step, {Product(step, TARGET).plan(Config(*x)): ms for x, ms in times}) for step, times in rows])
+    samples = []  # For each product, its plans with their times.
+    for workload, name, times in json.loads(args.path.read_text()):
+        by_config = {plan.k_loop.config: plan for plan in plans(products(Workload(**workload))[name], TARGET)}
+        samples.append([(by_config[Config(*fields)], ms) for fields, ms in times])
+    report(samples)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from fusemm.backends.cute.sm80 import kernel as portable
-from fusemm.backends.cute.sm90 import cost_model
 from fusemm.runtime.device import Facts
-from fusemm.runtime.targets import ARCHITECTURES, HOPPER, PORTABLE, Target
+from fusemm.runtime.targets import ARCHITECTURES, Target
 from fusemm.tools.examples import CALLS, EXAMPLES, on_host
 from fusemm.tools.precompile import launches_of
 
@@ -34,7 +32,6 @@ class Block(NamedTuple):
 
 def settings(gpu: Facts) -> list[Setting]:
     """Every config that this GPU can be made to use."""
-    configs = {HOPPER: cost_model.CONFIGS, PORTABLE: portable.CONFIGS}
     return [Setting(name, config) for name in ARCHITECTURES[gpu.arch].mainloops for config in configs.get(name, ())]
 
 

@@ -49,9 +49,7 @@ FAMILIES = [
 
 
 def _kind(config: Any) -> str:
-    if config.swapped:
-        return "swapped"
-    return "lends" if config.lends else "plain"
+    return next((kind for kind in ("swapped", "lends") if getattr(config, kind, False)), "plain")
 
 
 def block_of(family: Family, gpu: device.Facts) -> Block:

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fusemm.backends.cute.sm90.cost_model import Choice, Order
+from fusemm.backends.cute.core.order import Order
+from fusemm.backends.cute.spec import Choice
 from fusemm.runtime import device, verification
 from fusemm.tensor_adapter import register
 from fusemm.tools.bounds import bounds_of, disagreements

@@ -15,8 +15,8 @@ from test_layers import build, ours, results
 
 from fusemm.backends.cute import compiler
 from fusemm.backends.cute.operands import loaders
+from fusemm.backends.cute.operands.descriptors import MMAS_PER_LINE
 from fusemm.backends.cute.sm100 import kernel as blackwell
-from fusemm.backends.cute.sm100 import tcgen05
 from fusemm.runtime import device
 from fusemm.runtime.targets import ARCHITECTURES, BLACKWELL, HOPPER, PORTABLE, Target
 from fusemm.tools.precompile import launches_of
@@ -31,8 +31,7 @@ TARGETS = [
 B200 = TARGETS[3]
 EXPECTED = {
     "PortableGemm": ("mma.sync.aligned.m16n8k16", "ldmatrix", "cp.async.cg"),
-    "HopperGemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "multicast", "setmaxnreg"),
-    "SwappedGemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg"),
+    "HopperGemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg"),
     "BlackwellGemm": (
         "tcgen05.alloc",
         "tcgen05.mma",
@@ -66,7 +65,7 @@ FAMILIES = {
 
 def gemm_of(launch):
     kernel = getattr(launch.kernel, "kernel", launch.kernel)
-    return kernel if hasattr(kernel, "plan") else None
+    return kernel if hasattr(kernel, "spec") else None
 
 
 def compiled_ptx(launch, target, folder):
@@ -77,6 +76,8 @@ def compiled_ptx(launch, target, folder):
     assert f".target {target.arch}" in text and all(word in text for word in EXPECTED.get(kind, ()))
     if target.mainloop == PORTABLE:
         assert not re.search("stmatrix|griddepcontrol|e4m3x2|elect|mbarrier", text)
+    if kind == "HopperGemm" and not launch.kernel.config.swapped:
+        assert "multicast" in text
     if kind == "BlackwellGemm":
         assert frame_bytes(cubin.read_bytes()) == 0, "registers were spilled"
     ptx.unlink(), cubin.unlink()
@@ -135,7 +136,7 @@ def blackwell_launch(name="bf16", fusion="gemm_swiglu", **options):
 )
 def test_blackwell_follows_the_tile_and_the_cluster(tile, cluster, blocks, tmp_path):
     (launch,) = blackwell_launch(mma_tiler_mn=tile, cluster_shape_mn=cluster)
-    assert (launch.kernel.plan.config.tile_n, launch.kernel.cluster) == (tile[1], blocks)
+    assert (launch.kernel.layout.tile_n, launch.kernel.cluster) == (tile[1], blocks)
     assert ("multicast::cluster" in compiled_ptx(launch, B200, tmp_path)) == (blocks != (1, 1))
 
 
@@ -150,12 +151,12 @@ def test_blackwell_follows_the_tile_and_the_cluster(tile, cluster, blocks, tmp_p
 def test_blackwell_applies_block_scales_itself(name, kind, tmp_path):
     _fill_amax, launch = blackwell_launch(name, "gemm_amax", k=384, mma_tiler_mn=(128, 256))
     text = compiled_ptx(launch, B200, tmp_path)
-    assert text.count(f"kind::{kind}") == tcgen05.STEPS and "tcgen05.cp" in text
+    assert text.count(f"kind::{kind}") == MMAS_PER_LINE and "tcgen05.cp" in text
 
 
 def test_blackwell_refuses_to_trace_what_would_hang_or_overflow(tmp_path):
     (launch,) = blackwell_launch()
-    too_wide = replace(launch.kernel.plan, config=replace(launch.kernel.plan.config, tile_n=576))
+    too_wide = replace(launch.kernel.layout, tile_n=576)
     with pytest.raises(ValueError, match="exceed tensor memory"):
         blackwell.BlackwellGemm(too_wide, (1, 1)).check_budgets()
     with (

@@ -38,8 +38,8 @@ def test_every_case_has_a_legal_plan():
         for label in cases.CASES:
             library("numpy").run(*cases.build(label))
 
-    plans = [launch.kernel.plan for launch in launches_of(run_all) if hasattr(launch.kernel, "plan")]
-    assert len(plans) > 30 and not any(plan.objection() for plan in plans)
+    k_loops = [launch.kernel.k_loop for launch in launches_of(run_all) if hasattr(launch.kernel, "k_loop")]
+    assert len(k_loops) > 30 and not any(k_loop.unsupported_reason() for k_loop in k_loops)
 
 
 def test_sizes_and_scalars_choose_among_a_few_kernels():

@@ -18,9 +18,10 @@ from test_layers import jax_moe, results
 
 import fusemm
 from fusemm.backends.cute import tuned
+from fusemm.backends.cute.core.order import Order
 from fusemm.backends.cute.lowering import Lowering, always
-from fusemm.backends.cute.sm90 import cost_model as config
-from fusemm.backends.cute.sm90.cost_model import Choice, Order
+from fusemm.backends.cute.sm90 import config
+from fusemm.backends.cute.spec import Choice
 from fusemm.engine import operation
 from fusemm.program.steps import FusedStep
 from fusemm.runtime import device
@@ -34,7 +35,7 @@ FORMATS = ("mxfp8", "mxfp4", "nvfp4")
 
 
 def label(option):
-    return f"{option.tile_m}x{option.tile_n}{'p' * option.pingpong}{'s' * option.swapped}"
+    return option.name
 
 
 def product(rows, width=256, depth=256, packing=None, experts=0, dtype=oracle.BF16):
@@ -127,14 +128,14 @@ def test_extreme_scales_are_applied_exactly(where, packing, rows):
 @pytest.mark.parametrize("packing", FORMATS)
 def test_few_tokens_read_quantised_weights_as_they_are(packing):
     lowering = Lowering([product(256, 1024, 4096, packing, experts=64)], H100)
-    assert lowering.launches[-1].kernel.plan.b.scales and sum(lowering.scratch.values()) <= 16
+    assert lowering.launches[-1].kernel.spec.b.scales and sum(lowering.scratch.values()) <= 16
 
 
 def test_only_long_uneven_work_pays_for_a_counter():
     sizes = {"long": (65536, 64), "short": (512, 4), "even": (65536, 0)}
     found = {name: Lowering([product(rows, 1024, 2048, experts=n)], H100) for name, (rows, n) in sizes.items()}
     assert {name: len(lowering.launches) for name, lowering in found.items()} == {"long": 2, "short": 1, "even": 1}
-    assert found["long"].launches[1].buffers["counter"] in found["long"].launches[1].writes
+    assert found["long"].launches[1].args.order.counter in found["long"].launches[1].writes
 
 
 def test_the_search_follows_the_times_and_keeps_the_default_on_a_tie():
@@ -162,7 +163,7 @@ def test_what_was_tuned_serves_similar_sizes_on_that_gpu_and_damage_is_a_miss(fo
     assert tuned.lookup(GPU, product(4100)) == choice
     assert tuned.lookup(GPU, product(4096, depth=264)) == choice  # A weight gradient's tokens are its depth.
     launch = Lowering([product(4100)], H100, prefer=lambda step: tuned.lookup(GPU, step)).launches[-1]
-    assert (launch.kernel.config, (launch.sizes["band"], launch.sizes["dynamic"])) == choice
+    assert (launch.kernel.config, (launch.args.order.band, launch.args.order.dynamic)) == choice
     assert not any(
         tuned.lookup(GPU, step) for step in (product(8192), product(4096, 512), product(4096, packing="mxfp8"))
     )

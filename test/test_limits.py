@@ -43,11 +43,11 @@ def test_float32_extremes_give_no_nan(where):
 
 
 def test_the_planes_of_a_float32_extreme_add_up_and_the_high_one_is_finite():
-    from fusemm.backends.cute.operands.copies import Supply
+    from fusemm.backends.cute.operands.copies import OperandPlan
 
     x = np.array([[*EXTREMES, 0.3, -1000.3, 0, 1e-30]], F32)
     (step,) = steps_of(lambda: fusemm.linear(x, x))
-    supply, planes = Supply(step.a, "bfloat16", copied=True), {"high": np.zeros(8, BF16), "low": np.zeros(8, BF16)}
+    supply, planes = OperandPlan(step.a, "bfloat16", copied=True), {"high": np.zeros(8, BF16), "low": np.zeros(8, BF16)}
     names = iter(planes)
     copy = supply.copy_into(supply.new_planes(True, lambda dtype, count: next(names)), step.problem)
     evaluator.run(Program([copy]), {name: array.ctypes.data for name, array in (planes | {"x": x}).items()}, {})
@@ -101,7 +101,7 @@ def test_wide_epilogues_fit_the_chips_memory(target):
         lambda: (call_six_tiles(), fusemm.linear(x, w, activation="swiglu").sum().backward()), target
     )
     kernels = [getattr(launch.kernel, "kernel", launch.kernel) for launch in launches]
-    used = [getattr(kernel, "shared_bytes", None) or kernel.plan.shared_bytes for kernel in kernels]
+    used = [kernel.shared_bytes for kernel in kernels]
     assert len(used) > 3 and max(used) <= target.shared_bytes
 
 
@@ -131,7 +131,7 @@ def test_the_driver_says_how_many_clusters_fit():
 def test_no_kernel_starts_early_on_reserved_sms():
     steps = large_product()
     lowerings = Lowering(steps, H100), Lowering(steps, H100._replace(reserves_sms=True)), Lowering(steps, H100, 1)
-    assert [lowering.launches[0].sizes["admits_next"] for lowering in lowerings] == [1, 0, 0]
+    assert [lowering.launches[0].args.order.admits_next for lowering in lowerings] == [1, 0, 0]
 
 
 @pytest.mark.parametrize("weights", ["pointers", "gradient"])

@@ -93,7 +93,7 @@ def test_the_examples_cover_every_fusion_and_leave_nothing_unwritten():
 @pytest.mark.parametrize("label", [label for label in EXAMPLES if label.endswith("@wide")])
 def test_wide_examples_give_each_block_of_a_b200_several_tiles(label):
     (launch,) = launches_of(partial(EXAMPLES[label], on_host), Target("sm_100a", B200.sm_count, "blackwell"))
-    tile, sizes = launch.kernel.footprint, launch.sizes
+    tile, sizes = launch.kernel.footprint, vars(launch.args.problem) | {"blocks": launch.args.blocks}
     rows = sizes["rows"] // sizes["groups"] if label.startswith("grouped_gemm_glu") else sizes["rows"]
     tiles = sizes["groups"] * -(-rows // tile.rows) * -(-sizes["columns"] // tile.columns)
     assert "Blackwell" in repr(launch.kernel) and tiles * tile.blocks > 2 * sizes["blocks"]

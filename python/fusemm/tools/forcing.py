@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..backends.cute import tuned
-from ..backends.cute.sm90.cost_model import Choice
+from ..backends.cute.spec import Choice
 from ..engine import operation
 
 

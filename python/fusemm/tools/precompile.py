@@ -10,20 +10,18 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
 from ..backends.cute import compiler
-from ..backends.cute.lowering import Launch, Lowering, always
-from ..backends.cute.plan import Config
-from ..backends.cute.sm80 import kernel as portable
-from ..backends.cute.sm90 import cost_model
-from ..backends.cute.sm90.cost_model import Choice
+from ..backends.cute.core.launch import Launch
+from ..backends.cute.lowering import Lowering, always
+from ..backends.cute.mainloops import CONFIGS
+from ..backends.cute.spec import Choice
 from ..engine import operation
-from ..runtime.targets import ARCHITECTURES, BLACKWELL, HOPPER, PORTABLE, Target
+from ..runtime.targets import ARCHITECTURES, Target
 from .examples import EXAMPLES, on_host, select
 
 _USUAL_SM_COUNT = 132  # It chooses among configs, all of which are compiled.
-CONFIGS = {PORTABLE: portable.CONFIGS, HOPPER: cost_model.CONFIGS, BLACKWELL: ()}
 
 
-def launches_of(action: Callable[[], Any], target: Target, configs: Iterable[Config] = ()) -> list[Launch]:
+def launches_of(action: Callable[[], Any], target: Target, configs: Iterable[Any] = ()) -> list[Launch]:
     """What the host calls in `action` would launch on a GPU, and under each of `configs`: one for each kernel."""
     with operation.recording() as programs:
         action()

@@ -19,7 +19,8 @@ from .timing import Run
 @cache
 def _noise(dtype: str) -> np.ndarray:
     """Values set the power drawn, and so the clock: zeros would time another problem."""
-    random, count = np.random.default_rng(0), 2**20 + 2**9
+    random = np.random.default_rng(0)
+    count = 2**20 + 2**9
     if dtype == FP4:
         return random.integers(0, 256, count, np.uint8)
     values = random.standard_normal(count, np.float32)
@@ -47,7 +48,8 @@ class SyntheticGemm(ExitStack):
 
     def __init__(self, step: FusedStep) -> None:
         super().__init__()
-        self.step, self._addresses = step, dict[str, int]()
+        self.step = step
+        self._addresses = dict[str, int]()
         self._scratch = cache(lambda name, size: self._allocate(size))
 
     def _allocate(self, size: int, pattern: np.ndarray | None = None) -> int:
@@ -65,14 +67,17 @@ class SyntheticGemm(ExitStack):
         return self._allocate(array.nbytes, array)
 
     def _make_data(self) -> None:
-        step, problem, random = self.step, self.step.problem, np.random.default_rng(0)
+        step = self.step
+        problem = self.step.problem
+        random = np.random.default_rng(0)
         spans = sorted(((_bytes_spanned(view, problem.groups), view) for view in views_of(step)), key=lambda x: x[0])
         for size, view in {view.buffer: (size, view) for size, view in spans}.values():
             first = self._allocate(size * (problem.groups if view.indirect else 1), _noise(view.dtype))
             table = first + size * np.arange(problem.groups, dtype=np.int64)
             self._addresses[view.buffer] = self._upload(table) if view.indirect else first
         axis = int(problem.kind == "ragged_depth")
-        length, shares = (problem.rows, problem.depth)[axis], 0.5 + random.random(problem.groups)
+        length = (problem.rows, problem.depth)[axis]
+        shares = 0.5 + random.random(problem.groups)
         counts = random.multinomial(length, shares / shares.sum())
         if problem.ends:
             self._addresses[problem.ends] = self._upload(np.cumsum([0] * problem.has_start + [*counts], dtype=np.int32))

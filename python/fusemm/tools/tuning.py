@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import TypeGuard
 
 from ..backends.cute import compiler, tuned
+from ..backends.cute.core.order import Order
 from ..backends.cute.lowering import Lowering, always
-from ..backends.cute.mainloops import Product
-from ..backends.cute.sm90.cost_model import Choice, Order
+from ..backends.cute.sm90.plan import plans
+from ..backends.cute.spec import Choice
 from ..engine import operation
 from ..program.steps import FusedStep
 from ..runtime import device
@@ -31,8 +32,7 @@ def lower(step: FusedStep, target: Target, choice: Choice | None = None) -> Lowe
 
 def legal_choices(step: FusedStep, target: Target) -> list[Choice]:
     """Each config that can run the step, in its usual order. The default comes first."""
-    product = Product(step, target)
-    return [Choice(plan.config, product.order(plan)) for plan in product.hopper_plans()]
+    return [Choice(plan.k_loop.config, plan.order) for plan in plans(step, target)]
 
 
 def search(choices: Sequence[Choice], measure: Measure) -> Choice:

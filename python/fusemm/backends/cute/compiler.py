@@ -16,8 +16,9 @@ from ...runtime import cache, device, occupancy, verification
 from ...runtime.targets import CLUSTER_SIZES, Target
 from . import tuned
 from .core import kernel as kernels
+from .core.launch import Launch
 from .isa import compat
-from .lowering import Launch, Lowering
+from .lowering import Lowering
 
 TRACING = threading.RLock()  # The DSL keeps its tracing state in globals.
 _SYMBOL = "launch"

@@ -1,43 +1,47 @@
 """Turns a program's steps into kernel launches, splitting each into what is compiled and what is passed."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
 
-from ...formats.dtypes import BF16, BITS, F32, I32, byte_size
-from ...formats.layouts import COLUMNS, ceil_div, round_up
-from ...formula.record import Sink
-from ...program.steps import Combine, Custom, Fill, FusedStep, Operand, Problem, Route, Step, View
-from ...runtime.targets import PORTABLE, Target
-from .core.kernel import Baseline, Kernel, SelfLaunching
-from .isa.instructions import WARP
-from .mainloops import Gemm, Product
-from .operands.copies import Supply
-from .plan import STRIP, EpiloguePlan, Scales
-from .sm80.kernel import PortableGemm
-from .sm90 import cost_model as config
-from .sm90.cost_model import Choice
-from .small.elementwise import THREADS, Elementwise, ExpandRows, FillWords, SumColumns, SumRows
-from .small.routing import CombineRows, SortChoices, SortManyChoices
+from ...formats.dtypes import BF16, I32, byte_size
+from ...formats.layouts import round_up
+from ...program.steps import Combine, Custom, Fill, FusedStep, Operand, Route, Step, View
+from ...runtime.targets import HOPPER, PORTABLE, Target
+from . import mainloops
+from .core.arguments import Float, OperandArgs, OrderArgs, ProblemArgs, ScaleArgs, TensorArgs, TileArgs
+from .core.kernel import Baseline, SelfLaunching
+from .core.launch import Launch
+from .core.order import Order, most_workers
+from .epilogue.plan import EpiloguePlan
+from .operands.copies import OperandPlan
+from .operands.product import Product
+from .small import sums
+from .small.combine import launch_combine
+from .small.elementwise import Elementwise
+from .small.expand import launch_expand
+from .small.fill import launch_fill
+from .small.routing import launch_sort
+from .spec import Choice
 
 Preference = Callable[[FusedStep], Choice | None]
+_PIECE_BYTES = 16  # The least that TMA moves, and the least scratch.
+_UNUSED_STRIDE = 32  # Between the groups of an operand that has one. TMA takes no stride of zero.
 
 
 def always(choice: Choice | None) -> Preference:
     return lambda step: choice
 
 
-@dataclass
-class Launch:
-    kernel: Kernel
-    buffers: dict[str, str]  # Argument name to buffer name.
-    writes: set[str]  # Of those buffers, the ones that change, or whose addresses lead to memory that does.
-    sizes: dict[str, int]
-    scalars: Mapping[str, float | None] = field(default_factory=dict)
+def _tensor_args(view: View) -> TensorArgs:
+    groups = view.shape[2] if view.strides[2] else 1
+    return TensorArgs(view.buffer, *view.strides, width=view.shape[1], groups=groups)
 
-    @property
-    def signature(self) -> tuple[Kernel, tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
-        """All that the compiled code depends on, besides the architecture."""
-        return self.kernel, tuple(self.buffers), tuple(self.sizes), tuple(f"scalar.{name}" for name in self.scalars)
+
+def _users_launch(step: Custom) -> Launch:
+    addresses = {f"{name}.address": name for name in step.arrays}
+    scalars = {name: Float(value) for name, value in step.scalars.items()}
+    return Launch(step.kernel, {**addresses, **step.sizes, "scalar": scalars}, set(step.outputs))
 
 
 class Lowering:
@@ -49,202 +53,142 @@ class Lowering:
     def __init__(
         self, steps: Iterable[Step], target: Target, idle_clusters: int = 0, prefer: Preference | None = None
     ) -> None:
-        self.target, self._idle_clusters, self._prefer = target, idle_clusters, prefer or always(None)
+        self.target = target
         self.launches: list[Launch] = []
         self.scratch: dict[str, int] = {}
+        self._idle_clusters = idle_clusters
+        self._prefer = prefer or always(None)
         for step in steps:
-            if isinstance(step, Fill):
-                self._fill(step)
-            elif isinstance(step, Custom):
-                buffers = {f"{name}.address": name for name in step.arrays}
-                self.launches.append(Launch(step.kernel, buffers, set(step.outputs), step.sizes, step.scalars))
-            elif isinstance(step, Route):
-                self._route(step)
-            elif isinstance(step, Combine):
-                self._combine(step)
-            elif isinstance(step, FusedStep):
-                self._tiles(step)
-            else:
-                raise NotImplementedError(f"no kernel runs {type(step).__name__}")
-        for launch in self.launches:
-            ours = not isinstance(launch.kernel, SelfLaunching)
-            if (ours and target.mainloop == PORTABLE) or isinstance(launch.kernel, PortableGemm):
-                launch.kernel = Baseline(launch.kernel)
+            self._lower(step)
+
+    def _lower(self, step: Step) -> None:
+        if isinstance(step, Fill):
+            self._add(launch_fill(step, self.target.sm_count))
+        elif isinstance(step, Custom):
+            self._add(_users_launch(step))
+        elif isinstance(step, Route):
+            self._add(launch_sort(step, self.target.sm_count))
+        elif isinstance(step, Combine):
+            self._add(launch_combine(step))
+        elif not isinstance(step, FusedStep):
+            raise NotImplementedError(f"no kernel runs {type(step).__name__}")
+        elif not (step.problem.rows and step.problem.columns and step.problem.groups):
+            return
+        elif step.a and step.b:
+            self._gemm(self._with_depth(step))
+        else:
+            self._elementwise(step)
+
+    def _add(self, launch: Launch, mainloop: str | None = None) -> None:
+        if launch.sizes.get("blocks") == 0:
+            return
+        if (mainloop or self.target.mainloop) == PORTABLE and not isinstance(launch.kernel, SelfLaunching):
+            launch.kernel = Baseline(launch.kernel)
+        self.launches.append(launch)
 
     def _new_scratch(self, dtype: str, count: int) -> str:
         name = f"scratch.{len(self.scratch)}"
-        self.scratch[name] = max(byte_size(dtype, count), 16)
+        self.scratch[name] = max(byte_size(dtype, count), _PIECE_BYTES)
         return name
 
-    def _flat(
-        self, kernel: Kernel, threads: int, buffers: Mapping[str, str | None], writes: set[str], **sizes: int
-    ) -> None:
-        if threads:
-            given = {name: buffer for name, buffer in buffers.items() if buffer}
-            self.launches.append(Launch(kernel, given, writes, sizes | {"blocks": ceil_div(threads, THREADS)}))
+    def _new_zeros(self) -> str:
+        name = self._new_scratch(I32, 0)
+        self._lower(Fill(name, 1, _PIECE_BYTES))
+        return name
 
-    def _fill(self, step: Fill) -> None:
-        threads = min(ceil_div(step.count * step.unit_bytes, 16), 4 * self.target.sm_count * THREADS)
-        self._flat(
-            FillWords(step.ends is not None),
-            threads,
-            {"target": step.buffer, "ends": step.ends},
-            {step.buffer},
-            count=step.count,
-            unit_bytes=step.unit_bytes,
-            word=step.word,
-            groups=step.groups,
-            has_start=0,
-        )
-
-    def _route(self, step: Route) -> None:
-        results = {name: getattr(step, name) for name in ("ends", "sources", "sorted_weights", "places")}
-        tokens, top_k, _ = step.ids.shape
-        sizes = {"choices": tokens * top_k, "top_k": top_k, "experts": step.experts}
-        for name, view in (("ids", step.ids), ("weights", step.weights)):
-            sizes |= {f"{name}.down": view.strides[0], f"{name}.across": view.strides[1]}
-        compact = tokens == 1 or step.ids.strides[0] == top_k
-        compact = compact and (top_k == 1 or step.ids.strides[1] == 1)
-        kernel = SortChoices(step.ids.dtype, step.weights.dtype, compact)
-        if step.experts >= SortChoices.PER_SM * self.target.sm_count:
-            kernel = SortManyChoices(step.ids.dtype, step.weights.dtype, compact)
-            sizes["span"] = min(ceil_div(step.experts + 1, self.target.sm_count), WARP)
-        buffers = {"ids": step.ids.buffer, "weights": step.weights.buffer}
-        self.launches.append(Launch(kernel, buffers | results, set(results.values()), sizes))
-
-    def _combine(self, step: Combine) -> None:
-        source, target, (rows, width, _) = step.source, step.target, step.target.shape
-        vectors = source.dtype == target.dtype and width * BITS[target.dtype] % 128 == 0
-        kernel = CombineRows(source.dtype, target.dtype, 128 // BITS[target.dtype] if vectors else 1)
-        buffers = {"source": source.buffer, "places": step.places, "target": target.buffer}
-        pieces = width // kernel.elements
-        self._flat(kernel, rows * pieces, buffers, {target.buffer}, rows=rows, pieces=pieces, count=step.count)
-
-    def _tiles(self, step: FusedStep) -> None:
-        problem = step.problem
-        if not (problem.rows and problem.columns and problem.groups):
-            return
-        buffers: dict[str, str] = {}
-        if step.a and step.b:
-            step = self._with_depth(step)
-            problem = step.problem
-        sizes = {"rows": problem.rows, "columns": problem.columns, "reach": step.reach, "groups": problem.groups}
-        sizes |= {"depth": problem.depth, "has_start": int(problem.has_start)}
-        if problem.ends:
-            buffers["ends"] = problem.ends
-        sums, views = step.formula.sums(), {name: step.views[name] for name in step.formula.tensors()}
-        kernel: Gemm | Elementwise
-        if step.a and step.b:
-            kernel = self._gemm(step, buffers, sizes)
-            tile = kernel.footprint
-            available = max(self.target.clusters_at_once(tile.blocks) - self._idle_clusters, 1)
-        else:
-            kernel = Elementwise.within(problem.kind, EpiloguePlan.of(step), self.target.shared_bytes)
-            tile = kernel.footprint
-            available, sizes["band"] = 16 * self.target.sm_count, 64
-        work = config.tile_bound(problem, step.reach, tile.rows, tile.columns, tile.tiles)
-        sizes["blocks"] = tile.blocks * min(available, work)
-        for name, sink in sums.items():
-            slots = round_up(step.reach, tile.columns) // tile.epilogue_columns
-            views[name] = self._partials(sink, problem, views[name], slots)
-        for name, view in views.items():
-            buffers[f"{name}.address"] = view.buffer
-            sizes |= {f"{name}.{axis}": n for axis, n in zip(("down", "across", "between"), view.strides, strict=True)}
-            sizes |= {f"{name}.width": view.shape[1], f"{name}.groups": view.shape[2] if view.strides[2] else 1}
-        writes = {views[sink.tensor].buffer for sink in step.formula.sinks}
-        writes |= {buffers["counter"]} if sizes.get("dynamic") else set()
-        scalars = {name: step.scalars[name] for name in step.formula.details("scalar")}
-        self.launches.append(Launch(kernel, buffers, writes, sizes, scalars))
-        for name, sink in sums.items():
-            self._add_partials(sink, problem, views[name], step.views[name])
+    def _elementwise(self, step: FusedStep) -> None:
+        kernel = Elementwise.within(step.problem.kind, EpiloguePlan.of(step), self.target.shared_bytes)
+        self._over_tiles(step, kernel, OrderArgs(kernel.BAND), kernel.BLOCKS_PER_SM * self.target.sm_count)
 
     def _with_depth(self, step: FusedStep) -> FusedStep:
         """TMA has no empty tensors, so an empty product multiplies a few zeros."""
         if step.problem.depth:
             return step
-        zeros, problem = View(self._new_scratch(BF16, 8), BF16, (1, 8, 1), (8, 1, 0)), step.problem._replace(depth=8)
-        self._fill(Fill(zeros.buffer, 1, 16))
+        depth = _PIECE_BYTES // 2
+        zeros = Operand(View(self._new_zeros(), BF16, (1, depth, 1), (depth, 1, 0)))
+        problem = step.problem._replace(depth=depth)
         if problem.kind == "ragged_depth":
             problem = problem._replace(kind="dense", ends=None)
-        return replace(step, problem=problem, a=Operand(zeros), b=Operand(zeros))
+        return replace(step, problem=problem, a=zeros, b=zeros)
 
-    def _gemm(self, step: FusedStep, buffers: dict[str, str], sizes: dict[str, int]) -> Gemm:
-        product, wanted = Product(step, self.target), self._prefer(step)
-        kernel = product.kernel(wanted.config if wanted else None)
-        plan = kernel.plan
-        for name, supply in zip("ab", product.supplies(plan.config), strict=True):
-            planes, scales = [supply.operand.values], supply.operand.scales
-            if supply.copied:
-                planes = self._copy(supply, step.problem, plan.split)
-            elif scales:
-                buffers[f"{name}.scales"] = scales.buffer
-                sizes |= {f"{name}.scales.down": scales.strides[0], f"{name}.scales.between": scales.strides[2]}
-            view, between = planes[0], planes[0].strides[2]
-            buffers |= {f"{name}.{key}": plane.buffer for key, plane in zip(("address", "low"), planes, strict=False)}
-            if supply.operand.gather:
-                buffers[f"{name}.gather"] = supply.operand.gather
-            sizes |= {f"{name}.rows": view.shape[0], f"{name}.stride": view.strides[1 - supply.axis]}
-            sizes |= {f"{name}.groups": view.shape[2] if between else 1, f"{name}.between": between or 32}
-        given = wanted.order if wanted and wanted.config == plan.config else None
-        order = given or product.order(plan)
-        sizes["band"] = order.band
-        if not isinstance(kernel, PortableGemm):
-            # The next kernel's blocks would wait on the SMs that are to stay free.
-            sizes["admits_next"] = int(not (self.target.reserves_sms or self._idle_clusters))
-        if product.can_claim_tiles:
-            # The order is chosen at run time, so a fixed one still passes some address, which is never used.
-            sizes["dynamic"], buffers["counter"] = int(order.dynamic), buffers["a.address"]
-            if order.dynamic:
-                buffers["counter"] = self._new_scratch(I32, 4)
-                self._fill(Fill(buffers["counter"], 1, 16))
-        return kernel
+    def _gemm(self, step: FusedStep) -> None:
+        mainloop, (kernel, product, order) = mainloops.choose(step, self.target, self._prefer(step))
+        a = self._operand_args(product, product.a)
+        b = self._operand_args(product, product.b)
+        workers = max(self.target.clusters_at_once(kernel.footprint.blocks) - self._idle_clusters, 1)
+        self._over_tiles(step, kernel, self._order_args(order, mainloop, a), workers, a, b, mainloop)
 
-    def _copy(self, supply: Supply, problem: Problem, split: bool) -> list[View]:
-        planes, scales = supply.new_planes(split, self._new_scratch), supply.operand.scales
-        if not (scales and supply.only_expands(split)):
-            self._tiles(supply.copy_into(planes, problem))
-            return planes
-        values, (rows, depth, groups) = supply.operand.values, planes[0].shape
-        applied = Scales(scales.dtype, scales.layout.block[COLUMNS])
-        kernel = ExpandRows(values.dtype, applied, supply.dtype, supply.shuffled)
-        buffers = {"values": values.buffer, "scales": scales.buffer, "target": planes[0].buffer}
-        sizes = {"rows": rows, "pieces": depth // 8, "groups": groups, "down": values.strides[0]}
-        sizes |= {"between": values.strides[2], "scales.down": scales.strides[0], "scales.between": scales.strides[2]}
-        self._flat(kernel, rows * depth * groups // 8, buffers, {planes[0].buffer}, **sizes)
+    def _operand_args(self, product: Product, plan: OperandPlan) -> OperandArgs:
+        planes = self._copy(product, plan) if plan.copied else [plan.operand.values]
+        scales = None if plan.copied else plan.operand.scales
+        view = planes[0]
+        return OperandArgs(
+            scales=ScaleArgs(scales.buffer, scales.strides[0], scales.strides[2]) if scales else None,
+            address=view.buffer,
+            low_plane=planes[1].buffer if product.two_planes else None,
+            gather=plan.operand.gather,
+            rows=view.shape[0],
+            line_stride=view.strides[1 - plan.axis],
+            groups=view.shape[2] if view.strides[2] else 1,
+            group_stride=view.strides[2] or _UNUSED_STRIDE,
+        )
+
+    def _copy(self, product: Product, plan: OperandPlan) -> list[View]:
+        planes = plan.new_planes(product.two_planes, self._new_scratch)
+        if plan.only_expands(product.two_planes):
+            self._add(launch_expand(plan, planes[0]))
+        else:
+            self._lower(plan.copy_into(planes, product.step.problem))
         return planes
 
-    def _partials(self, sink: Sink, problem: Problem, total: View, column_tiles: int) -> View:
-        ragged = problem.kind == "ragged_rows"
-        if sink.kind == "row_sum":
-            shape, strides = (problem.rows, column_tiles), (1, problem.rows)
-        else:
-            shape, strides = (ceil_div(problem.rows, STRIP) + problem.groups, total.shape[1]), (total.shape[1], 1)
-        size, groups = shape[0] * shape[1], 1 if ragged else problem.groups
-        return View(self._new_scratch(F32, size * groups), F32, (*shape, groups), (*strides, 0 if ragged else size))
+    def _order_args(self, order: Order, mainloop: str, a: OperandArgs) -> OrderArgs:
+        if mainloop == PORTABLE:
+            return OrderArgs(order.band)
+        # The next kernel's blocks would wait on the SMs that are to stay free.
+        admits_next = not (self.target.reserves_sms or self._idle_clusters)
+        if mainloop != HOPPER:
+            return OrderArgs(order.band, admits_next)
+        # The order is chosen at run time, so a fixed one still passes some address, which is never used.
+        counter = self._new_zeros() if order.dynamic else a.address
+        return OrderArgs(order.band, admits_next, order.dynamic, counter)
 
-    def _add_partials(self, sink: Sink, problem: Problem, partials: View, total: View) -> None:
-        ragged = problem.kind == "ragged_rows"
-        buffers = {"partials": partials.buffer, "target": total.buffer, "ends": problem.ends if ragged else None}
-        sizes = {"rows": problem.rows, "groups": problem.groups, "between": total.strides[2]}
-        sizes["has_start"] = int(problem.has_start)
-        if sink.kind == "row_sum":
-            self._flat(
-                SumRows(total.dtype, ragged),
-                problem.rows * partials.shape[2],
-                buffers,
-                {total.buffer},
-                slots=partials.shape[1],
-                down=total.strides[0],
-                **sizes,
-            )
-        else:
-            self._flat(
-                SumColumns(total.dtype, ragged),
-                total.shape[1] * problem.groups,
-                buffers,
-                {total.buffer},
-                width=total.shape[1],
-                across=total.strides[1],
-                partials_between=partials.strides[2],
-                **sizes,
-            )
+    def _over_tiles(
+        self,
+        step: FusedStep,
+        kernel: Any,
+        order: OrderArgs,
+        workers: int,
+        a: OperandArgs | None = None,
+        b: OperandArgs | None = None,
+        mainloop: str | None = None,
+    ) -> None:
+        """Launches a kernel that runs the step's formula, and then whatever finishes its sums."""
+        problem = step.problem
+        tile = kernel.footprint
+        views = {name: step.views[name] for name in step.formula.tensors()}
+        slots = round_up(step.reach, tile.columns) // tile.epilogue_columns
+        for name, sink in step.formula.sums().items():
+            views[name] = sums.new_partials(sink, problem, views[name], slots, self._new_scratch)
+        args = TileArgs(
+            problem=ProblemArgs(
+                problem.rows,
+                problem.columns,
+                step.reach,
+                problem.groups,
+                problem.depth,
+                problem.has_start,
+                problem.ends,
+            ),
+            a=a,
+            b=b,
+            order=order,
+            blocks=tile.blocks * min(workers, most_workers(problem, step.reach, tile)),
+            tensors={name: _tensor_args(view) for name, view in views.items()},
+            scalar={name: Float(step.scalars[name]) for name in step.formula.details("scalar")},
+        )
+        writes = {views[sink.tensor].buffer for sink in step.formula.sinks}
+        if order.dynamic:
+            writes.add(order.counter)
+        self._add(Launch(kernel, args, writes), mainloop)
+        for name, sink in step.formula.sums().items():
+            self._add(sums.launch_sum(sink, problem, views[name], step.views[name]))

@@ -11,8 +11,11 @@ from ...program.steps import FusedStep, Operand
 from ...runtime import cache
 from ...runtime.device import Facts
 from ...runtime.targets import ARCHITECTURES, HOPPER
-from .plan import MAX_STAGES, Config, EpiloguePlan
-from .sm90.cost_model import CONFIGS, Choice, Order
+from .core.constants import MAX_STAGES
+from .core.order import Order
+from .epilogue.plan import EpiloguePlan
+from .sm90.config import CONFIGS, Config
+from .spec import Choice
 
 forced: list[Choice] = []  # By `tools.forcing`; the last one counts.
 

@@ -21,8 +21,8 @@ from jax.extend.mlir import ir
 from ...runtime import cache
 from ..cute.compiler import TRACING
 from ..cute.core import kernel as kernels
+from ..cute.core.launch import Launch
 from ..cute.isa.dsl import as_float
-from ..cute.lowering import Launch
 from .fences import fenced
 
 _LOW_BITS = 30

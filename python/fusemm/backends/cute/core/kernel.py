@@ -1,7 +1,7 @@
 """The shape that all our kernels share, and their one entry point."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import cutlass
@@ -9,6 +9,9 @@ from cutlass import Int32, cute
 
 from ..isa.dsl import Scalar
 from ..isa.instructions import BASELINE
+from .arguments import rebuild
+
+TensorMaps = dict[Hashable, Any]
 
 
 class Geometry(NamedTuple):
@@ -29,18 +32,22 @@ class Footprint(NamedTuple):
 
 
 class Kernel(Protocol):
-    """`args` maps names to addresses and sizes (Int64) and to scalars (Float32)."""
+    """A frozen dataclass, whose `repr` is its cache key."""
 
-    def prepare(self, args: Mapping[str, Any]) -> tuple[Geometry, dict[str, Any]]:
-        """Traced as host code. Returns the launch's geometry, and further arguments such as TMA descriptors."""
+    @property
+    def Args(self) -> type:
+        """The dataclass of its arguments."""
 
-    def run(self, args: Mapping[str, Any]) -> None:
+    def prepare(self, args: Any) -> tuple[Geometry, TensorMaps]:
+        """Traced as host code. The TMA descriptors that it returns reach `run` as `args.maps`."""
+
+    def run(self, args: Any) -> None:
         """Traced as device code."""
 
 
 @runtime_checkable
 class SelfLaunching(Protocol):
-    """A user's kernel, which is not called through our entry point."""
+    """A user's kernel, which is not called through our entry point. Its arguments stay flat."""
 
     def launch(self, args: Mapping[str, Any], stream: Any) -> None: ...
 
@@ -51,10 +58,14 @@ class Baseline:
 
     kernel: Kernel
 
-    def prepare(self, args: Mapping[str, Any]) -> tuple[Geometry, dict[str, Any]]:
+    @property
+    def Args(self) -> type:
+        return self.kernel.Args
+
+    def prepare(self, args: Any) -> tuple[Geometry, TensorMaps]:
         return self.kernel.prepare(args)
 
-    def run(self, args: Mapping[str, Any]) -> None:
+    def run(self, args: Any) -> None:
         token = BASELINE.set(True)
         try:
             self.kernel.run(args)
@@ -65,14 +76,20 @@ class Baseline:
 class _Body:
     """Hides a kernel's fields from the DSL, which would spell them all into the symbol's name."""
 
-    def __init__(self, kernel: Kernel, names: list[str]) -> None:
-        self._kernel, self._names = kernel, names
+    def __init__(self, kernel: Kernel, names: list[str], map_keys: list[Hashable]) -> None:
+        self._kernel = kernel
+        self._names = names
+        self._map_keys = map_keys
 
     def __repr__(self) -> str:
         return type(self._kernel).__name__
 
     def __call__(self, values: Any) -> None:
-        self._kernel.run(dict(zip(self._names, values, strict=True)))
+        count = len(self._names)
+        args = rebuild(self._kernel.Args, dict(zip(self._names, values[:count], strict=True)))
+        if self._map_keys:
+            args = replace(args, maps=dict(zip(self._map_keys, values[count:], strict=True)))
+        self._kernel.run(args)
 
 
 @cute.kernel
@@ -80,13 +97,13 @@ def fusemm(body: cutlass.Constexpr, values: Any) -> None:
     body(values)
 
 
-def launch(kernel: Kernel, args: dict[str, Any], stream: Any) -> None:
+def launch(kernel: Kernel, values: dict[str, Any], stream: Any) -> None:
+    """Traces a launch. `values` holds each argument under its dotted name."""
     if isinstance(kernel, SelfLaunching):
-        kernel.launch(args, stream)
+        kernel.launch(values, stream)
         return
-    geometry, more = kernel.prepare(args)
-    args = args | more
-    fusemm(_Body(kernel, list(args)), tuple(args.values())).launch(
+    geometry, maps = kernel.prepare(rebuild(kernel.Args, values))
+    fusemm(_Body(kernel, list(values), list(maps)), (*values.values(), *maps.values())).launch(
         grid=(Int32(geometry.blocks), 1, 1),
         block=(geometry.threads, 1, 1),
         cluster=(geometry.cluster, 1, 1) if geometry.cluster > 1 else None,

@@ -5,9 +5,9 @@ always have a row or a column in common. A cluster takes two of them and multica
 group with an odd number of row tiles wastes no tile.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from cutlass import Int32, Int64, cute
 
@@ -16,6 +16,7 @@ from ....program.steps import Kind
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, Var, greatest, least, loop, quotient, repeat_while, select
 from ..isa.instructions import WARP
+from .arguments import Address, ProblemArgs, Size
 
 
 class Tile(NamedTuple):
@@ -40,10 +41,18 @@ def _ceil(a: Scalar, b: Scalar) -> Scalar:
     return quotient(a + (b - 1), b)
 
 
-def read_end(args: Mapping[str, Scalar], group: Scalar, low: Scalar, high: Scalar) -> Scalar:
+class HasEnds(Protocol):
+    @property
+    def ends(self) -> Address: ...
+
+    @property
+    def has_start(self) -> Size: ...
+
+
+def read_end(args: HasEnds, group: Scalar, low: Scalar, high: Scalar) -> Scalar:
     """Group -1 ends where the first starts. The host never sees the offsets, so wrong ones are clamped here."""
-    index = group + Int32(args["has_start"])
-    return greatest(least(isa.load(args["ends"] + Int64(index) * 4, live=index >= 0), high), low)
+    index = group + Int32(args.has_start)
+    return greatest(least(isa.load(args.ends + Int64(index) * 4, live=index >= 0), high), low)
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,8 @@ class Scheduler:
     tile_columns: int
     cluster: int
     walk: int
-    args: Mapping[str, Scalar]
+    problem: ProblemArgs
+    band: Size
 
     def assignments(self, first: Scalar, after: Callable[[Scalar], Scalar], rank: Scalar = 0) -> Iterator[Assignment]:
         """A run-time loop over one worker's tiles, whose numbers rise from `first`. A whole warp runs it."""
@@ -73,22 +83,26 @@ class Scheduler:
             yield assignment.tile
 
     def _equal_groups(self, below: Callable[[Scalar], Iterator[Scalar]], rank: Scalar) -> Iterator[Assignment]:
-        rows, depth = self._size("rows"), self._size("depth")
+        rows = Int32(self.problem.rows)
+        depth = Int32(self.problem.depth)
         per_group = self._work_count(rows)
-        for work in below(per_group * self._size("groups")):
+        for work in below(per_group * Int32(self.problem.groups)):
             group = quotient(work, per_group)
-            start, end = Int32(0), depth
+            start = Int32(0)
+            end = depth
             if self.kind == "ragged_depth":
-                start = read_end(self.args, group - 1, 0, depth)
-                end = read_end(self.args, group, start, depth)
+                start = read_end(self.problem, group - 1, 0, depth)
+                end = read_end(self.problem, group, start, depth)
             yield self._locate(work - group * per_group, rank, Tile(group, 0, 0, Int32(0), rows, start, end))
 
     def _ragged_rows(self, below: Callable[[Scalar], Iterator[Scalar]], rank: Scalar) -> Iterator[Assignment]:
         """Each lane holds one group of a window of 32, so finding a tile's group reads no memory."""
-        lane, groups = isa.lane_index(), self._size("groups")
-        earlier_work, window_start = Var(0), Var(read_end(self.args, Int32(-1), 0, self._size("rows")))
+        lane = isa.lane_index()
+        groups = Int32(self.problem.groups)
+        earlier_work = Var(0)
+        window_start = Var(read_end(self.problem, Int32(-1), 0, Int32(self.problem.rows)))
         for first in loop(0, groups, WARP):
-            end = read_end(self.args, least(first + lane, groups - 1), window_start.get(), self._size("rows"))
+            end = read_end(self.problem, least(first + lane, groups - 1), window_start.get(), Int32(self.problem.rows))
             end = isa.scan(end, greatest)
             start = select(lane == 0, window_start.get(), isa.shuffle(end, 1, "up"))
             count = self._work_count(end - start)
@@ -97,15 +111,12 @@ class Scheduler:
             for work in below(earlier_work.get()):
                 owner = isa.count_bits(isa.ballot(count_end <= work))
                 rows = isa.shuffle(start, owner), isa.shuffle(end, owner)
-                group = Tile(first + owner, 0, 0, *rows, Int32(0), self._size("depth"))
+                group = Tile(first + owner, 0, 0, *rows, Int32(0), Int32(self.problem.depth))
                 yield self._locate(work - isa.shuffle(count_end - count, owner), rank, group)
             window_start.set(isa.shuffle(end, WARP - 1))
 
-    def _size(self, name: str) -> Scalar:
-        return Int32(self.args[name])
-
     def _tile_counts(self, rows: Scalar) -> tuple[Scalar, Scalar]:
-        return _ceil(rows, self.tile_rows), _ceil(self._size("reach"), self.tile_columns)
+        return _ceil(rows, self.tile_rows), _ceil(Int32(self.problem.reach), self.tile_columns)
 
     def _work_count(self, rows: Scalar) -> Scalar:
         down, across = self._tile_counts(rows)
@@ -113,8 +124,10 @@ class Scheduler:
 
     def _locate(self, work: Scalar, rank: Scalar, group: Tile) -> Assignment:
         counts = self._tile_counts(group.row_end - group.group_start)
+        # A band is `band_size` tiles along the walk, by all `lines` across it.
         length, lines = counts if self.walk == ROWS else counts[::-1]
-        index, band_size = work * self.cluster + rank, self._size("band")
+        index = work * self.cluster + rank
+        band_size = Int32(self.band)
         # The last band takes the remainder, since a thin band would read its operands again for few tiles.
         last_band = greatest(quotient(length + (band_size >> 1), band_size) - 1, 0)
         band_start = least(quotient(index, band_size * lines), last_band) * band_size
@@ -123,6 +136,7 @@ class Scheduler:
         line = quotient(index, height)
         step = index - line * height
         along = band_start + select((line & 1) == 0, step, height - 1 - step)
+        # Where the serpentine turns between a cluster's two tiles, they lie side by side.
         turns = step == select(rank == 0, height - 1, 0)
         down, across = (along, line) if self.walk == ROWS else (line, along)
         tile = group._replace(row=group.group_start + down * self.tile_rows, column=across * self.tile_columns)

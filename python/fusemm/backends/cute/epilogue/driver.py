@@ -1,93 +1,108 @@
 """Runs a formula over a tile. It is handed a way to fetch the accumulator, and knows no mainloop.
 
-Each warp works alone, patch by patch, in shared memory of its own. Its loads start before the mainloop and stay a few
-patches ahead.
+Each warp works alone, subtile by subtile, in shared memory of its own. Its loads start before the mainloop and stay a
+few subtiles ahead.
 """
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from cutlass import Float32, Int32
 
 from ....formats.layouts import COLUMNS, ROWS
 from ....formula.record import RUN, Part, Sink
+from ..core.arguments import TileArgs
+from ..core.barriers import BARRIER_BYTES
+from ..core.constants import STRIP
 from ..core.scheduler import Tile
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, Var, as_bits, branches, least, loop, ptx, quotient, remainder, select, when
-from ..plan import EXCHANGE_BYTES, STRIP, EpiloguePlan, Staging
 from . import fragments
 from .fragments import COLUMN_STEPS, ROW_STEPS, Fragment, lane_column, lane_row
-from .loads import CopiedLoads, TmaLoads
-from .tensor_io import Patch, TensorIO, patch_box
+from .loads import CopiedLoads, Loaded, TmaLoads
+from .plan import EXCHANGE_BYTES, EpiloguePlan, Staging
+from .tensor_io import Subtile, TensorIO, subtile_box
 
-Fetch = Callable[[int, int, int], Fragment]  # (atom, run, side) of the accumulator.
+Fetch = Callable[[int, int, int], Fragment]  # (MMA, run, side) of the accumulator.
 
 
-class _PatchOperations(fragments.Arithmetic):
-    """The instructions of a formula that depend on where the patch is."""
+class _SubtileOperations(fragments.Arithmetic):
+    """The instructions of a formula that depend on where the subtile is."""
 
     def __init__(
         self,
         driver: "EpilogueDriver",
         tensors: Mapping[str, TensorIO],
-        patch: Patch,
+        subtile: Subtile,
         loaded: Mapping[tuple[str, Part], Fragment],
         accumulator: Callable[[int], Fragment],
     ) -> None:
         super().__init__(driver.exchange, driver.warp)
-        self._args, self._tensors, self._patch, self._loaded = driver.args, tensors, patch, loaded
-        self.accumulator, self._mixes_rows = accumulator, driver.plan.mixes_rows
+        self._args = driver.args
+        self._tensors = tensors
+        self._subtile = subtile
+        self._loaded = loaded
+        self.accumulator = accumulator
+        self._mixes_rows = driver.plan.mixes_rows
 
     def scalar(self, name: str) -> Fragment:
-        return fragments.uniform(self._args[f"scalar.{name}"])
+        return fragments.uniform(self._args.scalar[name])
 
     def load(self, detail: tuple[str, Part]) -> Fragment:
         if detail in self._loaded:
             return self._loaded[detail]
-        return self._tensors[detail[0]].load_elements(detail[1], self._patch)
+        return self._tensors[detail[0]].load_elements(detail[1], self._subtile)
 
     def live(self, part: Part) -> Fragment:
-        patch, columns = self._patch, Int32(self._args["columns"])
-        first = part.column(patch.column, columns) + lane_column()
+        subtile = self._subtile
+        columns = Int32(self._args.problem.columns)
+        first = part.column(subtile.column, columns) + lane_column()
         limit = part.limit(columns if part.pairing == "single" else 2 * columns)
-        rows = fragments.build((2, 1), lambda r, c: patch.row + lane_row() + ROW_STEPS[r] < patch.tile.row_end)
+        rows = fragments.build((2, 1), lambda r, c: subtile.row + lane_row() + ROW_STEPS[r] < subtile.tile.row_end)
         inside = fragments.build((1, 8), lambda r, c: first + COLUMN_STEPS[c] < limit)
         return self.both(rows, inside) if self._mixes_rows else inside
 
     def row_in_group(self) -> Fragment:
-        first = self._patch.row - self._patch.tile.group_start + lane_row()
+        first = self._subtile.row - self._subtile.tile.group_start + lane_row()
         return fragments.build((2, 1), lambda r, c: Float32(first + ROW_STEPS[r]))
 
     def column_phase(self, period: int) -> Fragment:
-        run = self._patch.column >> 5
+        run = self._subtile.column >> 5
         return fragments.uniform(Float32(run - quotient(run, period) * period))
 
 
 class EpilogueDriver:
+    """For one warp. `shared` holds all warps' store slots, then their load slots, exchanges and barriers."""
+
     def __init__(
         self,
         plan: EpiloguePlan,
         staging: Staging,
-        args: Mapping[str, Any],
+        args: TileArgs,
         shared: Scalar,
         warp: Scalar,
         warps: int,
         tile_columns: int,
     ) -> None:
-        self.plan, self.staging, self.args, self.warp, self.tile_columns = plan, staging, args, warp, tile_columns
-        self.store_memory, self.exchange = shared, shared + warps * staging.warp_bytes(plan)
+        self.plan = plan
+        self.staging = staging
+        self.args = args
+        self.warp = warp
+        self.tile_columns = tile_columns
+        self.store_memory = shared
+        self.exchange = shared + warps * staging.warp_bytes(plan)
         load_slots = self.exchange - (warps - warp) * staging.loads * plan.load_bytes
         self.loads = CopiedLoads(plan, load_slots, staging.loads) if plan.staged_loads else None
-        if plan.staged_loads and all(f"{name}.load" in args for name, _ in plan.staged_loads):
-            arrivals = self.exchange + warps * EXCHANGE_BYTES * plan.exchanges + warp * staging.loads * 8
+        if plan.staged_loads and all(("load", name) in args.maps for name, _ in plan.staged_loads):
+            exchange_bytes = warps * EXCHANGE_BYTES if plan.exchanges else 0
+            arrivals = self.exchange + exchange_bytes + warp * staging.loads * BARRIER_BYTES
             self.loads = TmaLoads(plan, load_slots, staging.loads, arrivals, args)
-        self.uses_tma = any(f"{sink.tensor}.store" in args for sink in plan.staged_stores)
+        self.uses_tma = any(("store", sink.tensor) in args.maps for sink in plan.staged_stores)
 
-    def begin(self, tile: Tile, atom_rows: Sequence[Scalar], strip_row: Scalar) -> Callable[[Fetch], None]:
-        """Starts the tile's loads. The warp's strips lie `strip_row` into each atom. Returns the rest of the work."""
-        return _TileEpilogue(self, tile, atom_rows, strip_row).finish
+    def begin(self, tile: Tile, mma_rows: Sequence[Scalar], strip_row: Scalar) -> Callable[[Fetch], None]:
+        """Starts the tile's loads. The warp's strips lie `strip_row` below `mma_rows`. Returns the rest of the work."""
+        return _TileEpilogue(self, tile, mma_rows, strip_row).finish
 
     def slots_of(self, warp: Scalar) -> Scalar:
         """A mainloop that lends the memory sets `store_memory` for each tile."""
@@ -104,86 +119,104 @@ class EpilogueDriver:
 
 
 class _TileEpilogue:
-    def __init__(self, driver: EpilogueDriver, tile: Tile, atom_rows: Sequence[Scalar], strip_row: Scalar) -> None:
-        self.driver, self.plan, self.tile, self.atom_rows = driver, driver.plan, tile, atom_rows
+    """One warp's work on one tile."""
+
+    def __init__(self, driver: EpilogueDriver, tile: Tile, mma_rows: Sequence[Scalar], strip_row: Scalar) -> None:
+        self.driver = driver
+        self.plan = driver.plan
+        self.tile = tile
+        self.mma_rows = mma_rows
         self.tensors = {name: TensorIO(name, access, driver.args, tile) for name, access in self.plan.tensors}
-        self.runs, self.strip_row = driver.tile_columns // RUN, strip_row
-        early = [
-            (name, part) for name, part in self.plan.formula.details("load") if not self.plan.access[name].by_column
-        ]
-        self.per_row = [
-            {
-                (name, part): self.tensors[name].load_elements(part, self._patch(atom * self.runs))
-                for name, part in early
-            }
-            for atom in range(len(atom_rows))
-        ]
+        self.runs = driver.tile_columns // RUN
+        self.strip_row = strip_row
+        self.per_row = [self._load_per_row(mma) for mma in range(len(mma_rows))]
         for number in range(driver.staging.loads):
             self._request(number)
 
-    def _patch(self, number: Scalar) -> Patch:
-        """Patches are numbered along each strip in turn. Those past the last have no rows."""
-        row, run = self.tile.row_end, number
-        for atom in reversed(range(len(self.atom_rows))):
-            inside = number < (atom + 1) * self.runs
-            row = select(inside, self.tile.row + self.atom_rows[atom] + self.strip_row, row)
-            run = select(inside, number - atom * self.runs, run)
-        return Patch(self.tile, row, self.tile.column + run * RUN)
+    def _load_per_row(self, mma: int) -> Loaded:
+        """Inputs that are the same in every column are read once a strip, before the mainloop."""
+        loads = [
+            (name, part) for name, part in self.plan.formula.details("load") if not self.plan.access[name].by_column
+        ]
+        return {
+            (name, part): self.tensors[name].load_elements(part, self._subtile(mma * self.runs)) for name, part in loads
+        }
+
+    def _subtile(self, number: Scalar) -> Subtile:
+        """Subtiles are numbered along each strip in turn. Those past the last have no rows."""
+        row = self.tile.row_end
+        run = number
+        for mma in reversed(range(len(self.mma_rows))):
+            inside = number < (mma + 1) * self.runs
+            row = select(inside, self.tile.row + self.mma_rows[mma] + self.strip_row, row)
+            run = select(inside, number - mma * self.runs, run)
+        return Subtile(self.tile, row, self.tile.column + run * RUN)
 
     def finish(self, fetch: Fetch) -> None:
         self.driver.await_slots()  # They restart with each tile.
-        for atom, row in enumerate(self.atom_rows):
+        for mma, row in enumerate(self.mma_rows):
             with when(self.tile.row + row < self.tile.row_end):
-                self._run_strip(atom, fetch)
+                self._run_strip(mma, fetch)
 
-    def _fetch_at_run_time(self, fetch: Fetch, atom: int, run: Scalar, side: int) -> Fragment:
+    def _fetch_at_run_time(self, fetch: Fetch, mma: int, run: Scalar, side: int) -> Fragment:
         """Registers have no run-time index, so each run is a branch that copies its own."""
-        cells = fragments.each(Var, fetch(atom, 0, side))
+        cells = fragments.each(Var, fetch(mma, 0, side))
         for candidate in range(1, self.runs):
             with when(run == candidate):
-                fragments.each(Var.set, cells, fetch(atom, candidate, side))
+                fragments.each(Var.set, cells, fetch(mma, candidate, side))
         return fragments.each(Var.get, cells)
 
-    def _run_strip(self, atom: int, fetch: Fetch) -> None:
-        rolled, first = self.driver.staging.rolled, self._patch(atom * self.runs)
+    def _run_strip(self, mma: int, fetch: Fetch) -> None:
+        rolled = self.driver.staging.rolled
+        first = self._subtile(mma * self.runs)
         totals = {sink: (Var(0.0), Var(0.0)) for sink in self.plan.formula.sinks if sink.kind in ("row_sum", "max")}
         for run in loop(0, self.runs) if rolled else range(self.runs):
-            number, patch = atom * self.runs + run, first._replace(column=first.column + run * RUN)
-            accumulator = partial(self._fetch_at_run_time, fetch, atom, run) if rolled else partial(fetch, atom, run)
-            loaded, batches = self.per_row[atom] | self._receive(number), self.plan.store_batches
-            operations = _PatchOperations(self.driver, self.tensors, patch, loaded, accumulator)
-            words, unstaged = {}, {}
-            for sink, values in self.plan.formula.evaluate(operations):
-                if sink in totals:
-                    combine = fragments.larger if sink.kind == "max" else operator.add
-                    for total, row in zip(totals[sink], fragments.full(values), strict=True):
-                        total.set(combine(total.get(), fragments.fold(row, combine)))
-                elif sink.kind == "column_sum":
-                    unstaged[sink] = fragments.reduce_blocks(values, operator.add, ROWS, STRIP)
-                elif sink in self.plan.staged_stores:
-                    words[sink] = self.tensors[sink.tensor].encode_panel(values)
-                    if rolled:  # Packed here and now, it takes fewer registers while the rest is worked out.
-                        words[sink] = ptx("", update=words[sink])
-                else:
-                    unstaged[sink] = values
-            for index, batch in enumerate(batches):
-                self._store_batch(patch, number * len(batches) + index, batch, words)
-            for sink, values in unstaged.items():  # Last, or the batches' fence would wait for them to reach memory.
-                if sink.kind == "column_sum":
-                    self._store_column_sums(sink, patch, values)
-                else:
-                    self.tensors[sink.tensor].store_elements(sink.part, patch, values)
+            number = mma * self.runs + run
+            subtile = first._replace(column=first.column + run * RUN)
+            accumulator = partial(self._fetch_at_run_time, fetch, mma, run) if rolled else partial(fetch, mma, run)
+            loaded = self.per_row[mma] | self._receive(number)
+            self._run_subtile(
+                subtile, number, _SubtileOperations(self.driver, self.tensors, subtile, loaded, accumulator), totals
+            )
         for sink, rows in totals.items():
             self._store_total(sink, first, [total.get() for total in rows])
 
+    def _run_subtile(
+        self, subtile: Subtile, number: Scalar, operations: _SubtileOperations, totals: Mapping[Sink, Sequence[Var]]
+    ) -> None:
+        """`totals` holds the running sums and maxima of a lane's two rows."""
+        words = {}
+        unstaged = {}
+        for sink, values in self.plan.formula.evaluate(operations):
+            if sink in totals:
+                combine = fragments.larger if sink.kind == "max" else operator.add
+                for total, row in zip(totals[sink], fragments.full(values), strict=True):
+                    total.set(combine(total.get(), fragments.fold(row, combine)))
+            elif sink.kind == "column_sum":
+                unstaged[sink] = fragments.reduce_blocks(values, operator.add, ROWS, STRIP)
+            elif sink in self.plan.staged_stores:
+                words[sink] = self.tensors[sink.tensor].encode_panel(values)
+                if self.driver.staging.rolled:  # Packed at once, it takes fewer registers while the rest is worked out.
+                    words[sink] = ptx("", update=words[sink])
+            else:
+                unstaged[sink] = values
+        batches = self.plan.store_batches
+        for index, batch in enumerate(batches):
+            self._store_batch(subtile, number * len(batches) + index, batch, words)
+        for sink, values in unstaged.items():  # Last, or the batches' fence would wait for them to reach memory.
+            if sink.kind == "column_sum":
+                self._store_column_sums(sink, subtile, values)
+            else:
+                self.tensors[sink.tensor].store_elements(sink.part, subtile, values)
+
     def _request(self, number: Scalar) -> None:
         if self.driver.loads:
-            patch, exists = self._patch(number), number < len(self.atom_rows) * self.runs
-            self.driver.loads.request(
-                self.tensors, number, patch, (patch.row - self.strip_row < self.tile.row_end) & exists
-            )
+            subtile = self._subtile(number)
+            exists = number < len(self.mma_rows) * self.runs
+            has_rows = subtile.row - self.strip_row < self.tile.row_end
+            self.driver.loads.request(self.tensors, number, subtile, has_rows & exists)
 
-    def _receive(self, number: Scalar) -> dict[tuple[str, Part], Fragment]:
+    def _receive(self, number: Scalar) -> Loaded:
         if not self.driver.loads:
             return {}
         loaded = self.driver.loads.receive(self.tensors, number)
@@ -191,12 +224,15 @@ class _TileEpilogue:
         return loaded
 
     def _store_batch(
-        self, patch: Patch, number: Scalar, batch: Mapping[Sink, int], words: Mapping[Sink, list[Scalar]]
+        self, subtile: Subtile, number: Scalar, batch: Mapping[Sink, int], words: Mapping[Sink, list[Scalar]]
     ) -> None:
-        driver, slots = self.driver, self.driver.staging.stores
+        driver = self.driver
+        slots = self.driver.staging.stores
         slot = driver.slots_of(driver.warp) + remainder(number, slots) * self.plan.slot_bytes
-        # TMA clips at a tensor's edge only, so a patch that crosses a group's or a half's edge is stored by hand.
-        whole = (patch.row + STRIP <= self.tile.row_end) & (patch.column + RUN <= Int32(driver.args["columns"]))
+        # TMA clips at a tensor's edge only, so a subtile that crosses a group's or a half's edge is stored by hand.
+        whole = (subtile.row + STRIP <= self.tile.row_end) & (
+            subtile.column + RUN <= Int32(driver.args.problem.columns)
+        )
         for by_tma in branches(whole) if driver.uses_tma else [False]:
             if driver.uses_tma:  # Inside the branch, or the compiler would wait first and compute afterwards.
                 ptx(f"cp.async.bulk.wait_group.read {slots - 1};")
@@ -207,34 +243,38 @@ class _TileEpilogue:
                 ptx("fence.proxy.async.shared::cta;")
             isa.sync_warp()
             for sink, offset in batch.items():
-                if by_tma and f"{sink.tensor}.store" in driver.args:
-                    self._store_by_tma(sink, patch, slot + offset)
+                if by_tma and ("store", sink.tensor) in driver.args.maps:
+                    self._store_by_tma(sink, subtile, slot + offset)
                 else:
-                    self.tensors[sink.tensor].flush_panel(sink.part, patch, slot + offset)
+                    self.tensors[sink.tensor].flush_panel(sink.part, subtile, slot + offset)
         if driver.uses_tma:
             ptx("cp.async.bulk.commit_group;")
 
-    def _store_by_tma(self, sink: Sink, patch: Patch, panel: Scalar) -> None:
-        args, tensor = self.driver.args, self.tensors[sink.tensor]
-        group = least(self.tile.group, Int32(args[f"{sink.tensor}.groups"]) - 1)
+    def _store_by_tma(self, sink: Sink, subtile: Subtile, panel: Scalar) -> None:
+        args = self.driver.args
+        tensor = self.tensors[sink.tensor]
+        group = least(self.tile.group, Int32(args.tensors[sink.tensor].groups) - 1)
         with when(isa.elected()):
-            corner = (tensor.first_column(sink.part, patch), patch.row, group)
-            patch_box("store", tensor.bits).copy(args[f"{sink.tensor}.store"], corner, panel)
+            corner = (tensor.first_column(sink.part, subtile), subtile.row, group)
+            subtile_box("store", tensor.bits).copy(args.maps["store", sink.tensor], corner, panel)
 
-    def _store_total(self, sink: Sink, patch: Patch, rows: list[Scalar]) -> None:
+    def _store_total(self, sink: Sink, subtile: Subtile, rows: list[Scalar]) -> None:
         tensor = self.tensors[sink.tensor]
         if sink.kind == "max":
             isa.raise_maximum(tensor.address(0, sink.part.side), fragments.larger(*rows))
             return
-        # One partial per column of tiles; `small_kernels.SumRows` adds them in order.
-        slot = quotient(patch.column, self.driver.tile_columns)
+        # One partial per column of tiles; `small.sums.SumRows` adds them in order.
+        slot = quotient(subtile.column, self.driver.tile_columns)
         total = fragments.PerBlock(fragments.across_lanes(rows, operator.add, COLUMNS), COLUMNS, RUN)
-        row, column = patch.row + total.corner[ROWS], total.corner[COLUMNS]
+        row = subtile.row + total.corner[ROWS]
+        column = total.corner[COLUMNS]
         isa.store(tensor.address(row, slot), as_bits(total.value), live=(row < self.tile.row_end) & (column == 0))
 
-    def _store_column_sums(self, sink: Sink, patch: Patch, sums: fragments.PerBlock) -> None:
-        """One row of partials per strip, for `small_kernels.SumColumns`. Each group's start one further on."""
-        tensor, part, slot = self.tensors[sink.tensor], sink.part, (patch.row >> 4) + self.tile.group
-        column = tensor.first_column(part, patch) + sums.corner[COLUMNS]
-        live = (patch.row < self.tile.row_end) & (column < part.limit(tensor.width))
+    def _store_column_sums(self, sink: Sink, subtile: Subtile, sums: fragments.PerBlock) -> None:
+        """One row of partials per strip, for `small.sums.SumColumns`. Each group's start one further on."""
+        tensor = self.tensors[sink.tensor]
+        part = sink.part
+        slot = (subtile.row >> 4) + self.tile.group
+        column = tensor.first_column(part, subtile) + sums.corner[COLUMNS]
+        live = (subtile.row < self.tile.row_end) & (column < part.limit(tensor.width))
         isa.store(tensor.address(slot, column), as_bits(sums.value), live=live)

@@ -17,13 +17,15 @@ from cutlass import Float32, Int32
 
 from ....formats.layouts import ROWS
 from ....formula.record import RUN
+from ..core.constants import STRIP
 from ..isa import convert
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, as_bits, as_float, instruction, select
-from ..plan import EXCHANGE_BYTES, STRIP
+from .plan import EXCHANGE_BYTES
 
 Fragment = Any
 SHAPE = (2, 8)
+CELLS = 16  # Accumulator registers in a fragment.
 ROW_STEPS = (0, 8)
 COLUMN_STEPS = tuple(8 * (index // 2) + index % 2 for index in range(8))
 
@@ -73,7 +75,7 @@ class PerBlock:
 
     @property
     def corner(self) -> tuple[Scalar, Scalar]:
-        """The row and column in the patch of an element of this lane's block."""
+        """The row and column in the subtile of an element of this lane's block."""
         lane = isa.lane_index()
         if self.axis == ROWS:
             return Int32(0), lane_column() + (lane_row() >> 1) * 8 + (lane_row() & 1)
@@ -110,8 +112,10 @@ def each(function: Callable[..., Scalar], *fragments: Fragment) -> Fragment:
     return build(arrays[0].shape, element)
 
 
-larger, _smaller = instruction("max.NaN.f32", Float32), instruction("min.NaN.f32", Float32)
-_exp2, _reciprocal = instruction("ex2.approx.ftz.f32", Float32), instruction("rcp.approx.ftz.f32", Float32)
+larger = instruction("max.NaN.f32", Float32)
+_smaller = instruction("min.NaN.f32", Float32)
+_exp2 = instruction("ex2.approx.ftz.f32", Float32)
+_reciprocal = instruction("rcp.approx.ftz.f32", Float32)
 
 
 def _elementwise(function: Callable[..., Scalar]) -> Any:
@@ -121,15 +125,17 @@ def _elementwise(function: Callable[..., Scalar]) -> Any:
 def across_lanes(values: Sequence[Scalar], combine: Callable[[Scalar, Scalar], Scalar], axis: int) -> Scalar:
     """Combines each value over the lanes that hold other rows, or other columns. Each lane keeps one result."""
     for distance in (4, 8, 16) if axis == ROWS else (1, 2):
-        upper, pairs = (isa.lane_index() & distance) != 0, zip(values[::2], values[1::2], strict=False)
+        upper = (isa.lane_index() & distance) != 0
+        pairs = zip(values[::2], values[1::2], strict=False)
         traded = [(select(upper, b, a), select(upper, a, b)) for a, b in pairs] or [(values[0], values[0])]
         values = [combine(kept, isa.shuffle(given, distance, "bfly")) for kept, given in traded]
     return values[0]
 
 
 def reduce_blocks(x: Fragment, combine: Callable[[Scalar, Scalar], Scalar], axis: int, size: int) -> PerBlock:
-    """Over as much of each block as lies in the patch."""
-    x, held = full(x), size // 4
+    """Over as much of each block as lies in the subtile."""
+    x = full(x)
+    held = size // 4
     if axis == ROWS:
         parts = [combine(*x[:, column]) for column in range(8)]
     else:
@@ -146,16 +152,24 @@ def fold(values: Sequence[Scalar], combine: Callable[[Scalar, Scalar], Scalar]) 
 class Arithmetic:
     """The instructions of a formula that need no memory and no position but the lane's."""
 
-    add, subtract = _elementwise(operator.add), _elementwise(operator.sub)
-    multiply, divide = _elementwise(operator.mul), _elementwise(operator.truediv)
-    less, less_equal, both = _elementwise(operator.lt), _elementwise(operator.le), _elementwise(operator.and_)
-    maximum, minimum, absolute = _elementwise(larger), _elementwise(_smaller), _elementwise(convert.absolute)
-    where, reciprocal = _elementwise(select), _elementwise(_reciprocal)
+    add = _elementwise(operator.add)
+    subtract = _elementwise(operator.sub)
+    multiply = _elementwise(operator.mul)
+    divide = _elementwise(operator.truediv)
+    less = _elementwise(operator.lt)
+    less_equal = _elementwise(operator.le)
+    both = _elementwise(operator.and_)
+    maximum = _elementwise(larger)
+    minimum = _elementwise(_smaller)
+    absolute = _elementwise(convert.absolute)
+    where = _elementwise(select)
+    reciprocal = _elementwise(_reciprocal)
     exp = _elementwise(lambda x: _exp2(x * math.log2(math.e)))
     sigmoid = _elementwise(lambda x: _reciprocal(_exp2(x * -math.log2(math.e)) + 1.0))
 
     def __init__(self, exchange: Scalar, warp: Scalar) -> None:
-        self._exchange, self._warp = exchange, warp
+        self._exchange = exchange
+        self._warp = warp
 
     def constant(self, value: float) -> Fragment:
         return uniform(Float32(value))
@@ -174,9 +188,11 @@ class Arithmetic:
     def swap(self, x: Fragment, detail: tuple[int, int]) -> Fragment:
         axis, distance = detail
         if axis == ROWS:
-            lanes, flip = (distance & 7) << 2, (distance >> 3, 0)
+            lanes = (distance & 7) << 2
+            flip = (distance >> 3, 0)
         else:
-            lanes, flip = (distance & 6) >> 1, (0, (distance & 1) | (distance & 8) >> 2)
+            lanes = (distance & 6) >> 1
+            flip = (0, (distance & 1) | (distance & 8) >> 2)
         moved = build(SHAPE, lambda row, column: full(x)[row ^ flip[0], column ^ flip[1]])
         return each(lambda value: isa.shuffle(value, lanes, "bfly"), moved) if lanes else moved
 
@@ -211,11 +227,10 @@ def _trade(held: Fragment, swap_before: Scalar, swap_after: Scalar, second_sourc
     source = (lane & 28) | ((lane & 2) >> 1) | ((lane & 1) << 1)
     result = np.empty(held.shape, object)
     for row, pair in np.ndindex(2, held.shape[1] // 2):
-        a, b = held[row, 2 * pair], held[row, 2 * pair + 1]
+        a = held[row, 2 * pair]
+        b = held[row, 2 * pair + 1]
         first = isa.shuffle(select(swap_before, b, a), source)
         second = isa.shuffle(select(swap_before, a, b), source ^ second_source)
-        result[row, 2 * pair], result[row, 2 * pair + 1] = (
-            select(swap_after, second, first),
-            select(swap_after, first, second),
-        )
+        result[row, 2 * pair] = select(swap_after, second, first)
+        result[row, 2 * pair + 1] = select(swap_after, first, second)
     return result

@@ -4,25 +4,28 @@ Tensors with aligned rows go through a swizzled panel of shared memory, so that 
 other layout is reached element by element.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from cutlass import Int32, Int64
 
 from ....formats.dtypes import BITS
 from ....formats.layouts import COLUMNS, ROWS, STRIDED, Position
 from ....formula.record import RUN, Part
+from ..core.arguments import TileArgs
+from ..core.constants import STRIP
+from ..core.kernel import TensorMaps
 from ..core.scheduler import Tile
 from ..isa import convert
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, as_bits, as_float, select
-from ..isa.tma import Box, TensorMap
-from ..plan import STRIP, Access, EpiloguePlan
+from ..isa.tma import Box
 from . import fragments
 from .fragments import COLUMN_STEPS, ROW_STEPS, Fragment, lane_column, lane_row
+from .plan import Access, EpiloguePlan
 
 
-class Patch(NamedTuple):
+class Subtile(NamedTuple):
     """A warp's 16 rows by 32 columns of a tile, by its first element."""
 
     tile: Tile
@@ -30,37 +33,42 @@ class Patch(NamedTuple):
     column: Scalar
 
 
-def patch_box(op: str, bits: int) -> Box:
+def subtile_box(op: str, bits: int) -> Box:
     return Box(op, bits, RUN, STRIP)
 
 
-def patch_maps(op: str, plan: EpiloguePlan, args: Mapping[str, Any]) -> dict[str, TensorMap]:
-    """Descriptors for the tensors that TMA can "load" or "store". The driver uses those among its arguments."""
+def subtile_maps(op: str, plan: EpiloguePlan, args: TileArgs) -> TensorMaps:
+    """Descriptors for the tensors that TMA can "load" or "store". The driver uses those that it finds."""
     names = [name for name, _ in plan.staged_loads] if op == "load" else [sink.tensor for sink in plan.staged_stores]
-    maps = {}
+    maps: TensorMaps = {}
     for name in dict.fromkeys(names):
         access = plan.access[name]
         if BITS[access.dtype] >= 8 and not access.indirect and access.layout == STRIDED:
-            extents = (args[f"{name}.width"], args["rows"], args[f"{name}.groups"])
-            strides = (args[f"{name}.down"], args[f"{name}.between"] + 16 * Int64(args[f"{name}.groups"] == 1))
-            maps[f"{name}.{op}"] = patch_box(op, BITS[access.dtype]).map(args[f"{name}.address"], extents, strides)
+            tensor = args.tensors[name]
+            extents = (tensor.width, args.problem.rows, tensor.groups)
+            group_stride = tensor.group_stride + 16 * Int64(tensor.groups == 1)  # TMA takes no stride of zero.
+            box = subtile_box(op, BITS[access.dtype])
+            maps[op, name] = box.map(tensor.address, extents, (tensor.row_stride, group_stride))
     return maps
 
 
 class TensorIO:
     """One tensor, for the duration of one tile."""
 
-    def __init__(self, name: str, access: Access, args: Mapping[str, Any], tile: Tile) -> None:
-        self.access, self.bits, self._tile = access, BITS[access.dtype], tile
-        self.width, self._columns = Int32(args[f"{name}.width"]), Int32(args["columns"])
-        down, across, between = (args[f"{name}.{axis}"] for axis in ("down", "across", "between"))
-        self._strides = (down, 1 if access.staged else across, between)
-        self._base = args[f"{name}.address"]
+    def __init__(self, name: str, access: Access, args: TileArgs, tile: Tile) -> None:
+        self.access = access
+        self.bits = BITS[access.dtype]
+        self._tile = tile
+        self.width = Int32(args.tensors[name].width)
+        self._columns = Int32(args.problem.columns)
+        tensor = args.tensors[name]
+        self._strides = (tensor.row_stride, 1 if access.staged else tensor.column_stride, tensor.group_stride)
+        self._base = tensor.address
         if access.indirect:
             self._base = isa.load_pointer(self._base, tile.group)
 
-    def first_column(self, part: Part, patch: Patch) -> Scalar:
-        return part.column(patch.column, self._columns)
+    def first_column(self, part: Part, subtile: Subtile) -> Scalar:
+        return part.column(subtile.column, self._columns)
 
     def _offset(self, row: Scalar, column: Scalar) -> Scalar:
         tile = self._tile
@@ -78,13 +86,13 @@ class TensorIO:
         multiple = self.access.layout.group_multiple
         return value if multiple == 1 else select((self._tile.group_start & (multiple - 1)) == 0, value, float("nan"))
 
-    def _element(self, part: Part, patch: Patch, row: Scalar, column: Scalar) -> tuple[Scalar, Scalar]:
-        """The offset of an element of the patch, and whether it exists."""
-        row = patch.row + row if self.access.by_row else Int32(0)
-        column = self.first_column(part, patch) + column if self.access.by_column else Int32(0)
+    def _element(self, part: Part, subtile: Subtile, row: Scalar, column: Scalar) -> tuple[Scalar, Scalar]:
+        """The offset of an element of the subtile, and whether it exists."""
+        row = subtile.row + row if self.access.by_row else Int32(0)
+        column = self.first_column(part, subtile) + column if self.access.by_column else Int32(0)
         return self._offset(row, column), (row < self._tile.row_end) & (column < part.limit(self.width))
 
-    def load_elements(self, part: Part, patch: Patch) -> Fragment:
+    def load_elements(self, part: Part, subtile: Subtile) -> Fragment:
         block_rows, block_columns = self.access.layout.block
         loaded: dict[tuple[int, int], Scalar] = {}
 
@@ -92,8 +100,9 @@ class TensorIO:
             # Elements of one block share a scale, which is read at the block's first.
             steps = ROW_STEPS[r] & -block_rows, COLUMN_STEPS[c] & -block_columns
             if steps not in loaded:
-                row, column = steps[0] + (lane_row() & -block_rows), steps[1] + (lane_column() & -block_columns)
-                offset, live = self._element(part, patch, row, column)
+                row = steps[0] + (lane_row() & -block_rows)
+                column = steps[1] + (lane_column() & -block_columns)
+                offset, live = self._element(part, subtile, row, column)
                 code = isa.load(self._byte(offset), max(self.bits, 8), live)
                 if self.bits == 4:
                     code = (code >> ((Int32(offset) & 1) * 4)) & 15
@@ -102,12 +111,13 @@ class TensorIO:
 
         return fragments.build((2 if self.access.by_row else 1, 8 if self.access.by_column else 1), element)
 
-    def store_elements(self, part: Part, patch: Patch, values: Fragment) -> None:
-        block, strip_row = list(self.access.layout.block), patch.row - self._tile.group_start
+    def store_elements(self, part: Part, subtile: Subtile, values: Fragment) -> None:
+        block = list(self.access.layout.block)
+        strip_row = subtile.row - self._tile.group_start
 
         def store(row: Scalar, column: Scalar, code: Scalar) -> None:
             leads = (((strip_row + row) & (block[ROWS] - 1)) | (column & (block[COLUMNS] - 1))) == 0
-            offset, live = self._element(part, patch, row, column)
+            offset, live = self._element(part, subtile, row, column)
             isa.store(self._byte(offset), code, max(self.bits, 8), live & leads)
 
         codes = fragments.each(lambda x: convert.encode(self._poisoned(x), self.access.dtype), values)
@@ -116,39 +126,44 @@ class TensorIO:
         codes = fragments.full(codes)
         if self.bits == 4:
             block[self.access.pack_axis] = 2
-            if self.access.pack_axis == ROWS:
-                neighbours = fragments.each(lambda code: isa.shuffle(code, 4, "bfly"), codes)
-            else:
-                neighbours = fragments.build(fragments.SHAPE, lambda r, c: codes[r, c ^ 1])
-            codes = fragments.each(lambda low, high: low | (high << 4), codes, neighbours)
+            codes = self._with_neighbours(codes)
         for r, row in enumerate(ROW_STEPS):
             for c, column in enumerate(COLUMN_STEPS):
                 if row % block[ROWS] == 0 and column % block[COLUMNS] == 0:
                     store(lane_row() + row, lane_column() + column, codes[r, c])
 
+    def _with_neighbours(self, codes: Fragment) -> Fragment:
+        """Bytes of two 4-bit codes. Only those of even elements are stored."""
+        if self.access.pack_axis == ROWS:
+            neighbours = fragments.each(lambda code: isa.shuffle(code, 4, "bfly"), codes)
+        else:
+            neighbours = fragments.build(fragments.SHAPE, lambda r, c: codes[r, c ^ 1])
+        return fragments.each(lambda low, high: low | (high << 4), codes, neighbours)
+
     @property
     def line_bytes(self) -> int:
         return RUN * self.bits // 8
 
-    def _pieces(self, part: Part, patch: Patch, panel: Scalar) -> Iterator[tuple[Scalar, Scalar, Scalar]]:
-        """This lane's 16-byte pieces of the patch: shared address, global address, and whether the piece exists."""
-        lane, per_line = isa.lane_index(), self.line_bytes // 16
+    def _pieces(self, part: Part, subtile: Subtile, panel: Scalar) -> Iterator[tuple[Scalar, Scalar, Scalar]]:
+        """This lane's 16-byte pieces of the subtile: shared address, global address, and whether the piece exists."""
+        lane = isa.lane_index()
+        per_line = self.line_bytes // 16
         line = lane >> (per_line.bit_length() - 1)
-        column = self.first_column(part, patch) + (lane & (per_line - 1)) * (128 // self.bits)
+        column = self.first_column(part, subtile) + (lane & (per_line - 1)) * (128 // self.bits)
         for step in range(0, STRIP, isa.WARP // per_line):
-            row = patch.row + line + step
+            row = subtile.row + line + step
             live = (row < self._tile.row_end) & (column < part.limit(self.width))
             if per_line == 1:
                 live = live & (lane < STRIP)
             shared = panel + isa.swizzled(lane * 16 + step * self.line_bytes, self.line_bytes)
             yield shared, self.address(row, column), live
 
-    def request_panel(self, part: Part, patch: Patch, panel: Scalar) -> None:
-        for shared, address, live in self._pieces(part, patch, panel):
+    def request_panel(self, part: Part, subtile: Subtile, panel: Scalar) -> None:
+        for shared, address, live in self._pieces(part, subtile, panel):
             isa.copy_async(shared, address, live)
 
-    def flush_panel(self, part: Part, patch: Patch, panel: Scalar) -> None:
-        for shared, address, live in self._pieces(part, patch, panel):
+    def flush_panel(self, part: Part, subtile: Subtile, panel: Scalar) -> None:
+        for shared, address, live in self._pieces(part, subtile, panel):
             isa.store_vector(address, isa.load_shared(shared, count=4), live)
 
     def _matrix_place(self, panel: Scalar, half: int) -> Scalar:
@@ -181,10 +196,10 @@ class TensorIO:
         places = [(r, pair) for pair in range(4) for r in range(2)]
         if self.bits == 32:
             pairs = [[*map(as_float, isa.load_shared(self._pair_place(panel, *place), count=2))] for place in places]
+        elif self.bits == 16:
+            words = [word for half in range(2) for word in isa.load_matrices(self._matrix_place(panel, half))]
+            pairs = [convert.decode_pair(word, self.access.dtype) for word in words]
         else:
-            if self.bits == 16:
-                words = [word for half in range(2) for word in isa.load_matrices(self._matrix_place(panel, half))]
-            else:
-                words = [isa.load_shared(self._pair_place(panel, *place), 2 * self.bits)[0] for place in places]
+            words = [isa.load_shared(self._pair_place(panel, *place), 2 * self.bits)[0] for place in places]
             pairs = [convert.decode_pair(word, self.access.dtype) for word in words]
         return fragments.from_accumulator([value for pair in pairs for value in pair])

@@ -81,7 +81,8 @@ def _dynamic(value: Scalar) -> Any:
 def select(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     if isinstance(condition, bool):
         return a if condition else b
-    a, b = _dynamic(a), _dynamic(b)
+    a = _dynamic(a)
+    b = _dynamic(b)
     return type(a)(arith.select(condition.ir_value(), a.ir_value(), type(a)(b).ir_value()))
 
 

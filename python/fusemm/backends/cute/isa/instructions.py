@@ -11,6 +11,7 @@ from .dsl import Scalar, as_bits, as_float, ptx, registers, select, when
 
 WARP = 32
 BASELINE = ContextVar("baseline", default=False)  # While tracing: use only what SM80 has.
+_FIRST_REGISTERS = 168
 _ACCESS = {8: "u8", 16: "u16", 32: "b32"}
 
 
@@ -91,8 +92,8 @@ def publish_barriers(blocks: int) -> None:
 
 
 def set_registers(count: int) -> None:
-    """For a whole warpgroup of a block of three, whose threads start with 168 each."""
-    ptx(f"setmaxnreg.{'inc' if count > 168 else 'dec'}.sync.aligned.u32 {count};")
+    """For a whole warpgroup of a block of three."""
+    ptx(f"setmaxnreg.{'inc' if count > _FIRST_REGISTERS else 'dec'}.sync.aligned.u32 {count};")
 
 
 def arrive_threads(barrier: Scalar, threads: int, live: Scalar = True) -> None:
@@ -148,7 +149,8 @@ def store_shared(address: Scalar, values: Sequence[Scalar], bits: int = 32) -> N
 
 
 def load_matrices(address: Scalar, transposed: bool = False) -> list[Scalar]:
-    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {registers(0, 4)}, [$4];"
+    modifier = ".trans" if transposed else ""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {registers(0, 4)}, [$4];"
     return ptx(text, address, out=(Int32,) * 4)
 
 

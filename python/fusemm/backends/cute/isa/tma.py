@@ -25,7 +25,9 @@ class Box:
     """`rows` lines of `width` elements; a line of 32, 64 or 128 bytes is swizzled accordingly."""
 
     def __init__(self, op: str, bits: int, width: int, rows: int) -> None:
-        self.op, self.element, self.shape = op, _ELEMENTS[bits], (width, rows)
+        self.op = op
+        self.element = _ELEMENTS[bits]
+        self.shape = (width, rows)
         self._swizzle_bits = (width * bits // 128).bit_length() - 1 if width * bits <= 1024 else 0
 
     def _swizzle(self) -> Any:

@@ -9,7 +9,7 @@ from ....formats.layouts import COLUMNS, ROWS, Atoms, round_up
 from ....formula.record import Formula, Part
 from ....formula.values import Value, clamp, leaf, round_to, where
 from ....program.steps import FusedStep, Operand, Problem, View
-from ..plan import Scales, Source
+from ..spec import AtomScales, OperandSpec
 
 _BF16_MAX = 2.0**128 - 2.0**120
 _FARTHEST_LINE = 2**31  # Bytes. Loaders hold the distance between lines in 32 bits; few lines can lie further apart.
@@ -17,7 +17,8 @@ _FARTHEST_LINE = 2**31  # Bytes. Loaders hold the distance between lines in 32 b
 
 def scaled_along_depth(operand: Operand) -> bool:
     """Whether it has the usual block-scaled form: aligned rows, whose scales lie in atoms and fit a bf16."""
-    scales, values = operand.scales, operand.values
+    scales = operand.scales
+    values = operand.values
     return (
         scales is not None
         and type(scales.layout) is Atoms
@@ -40,7 +41,7 @@ def _two_planes(value: Value) -> dict[str, Value]:
 
 
 @dataclass(frozen=True)
-class Supply:
+class OperandPlan:
     operand: Operand
     dtype: str
     axis: int = COLUMNS  # The contiguous one.
@@ -48,12 +49,14 @@ class Supply:
     shuffled: bool = False
 
     @classmethod
-    def packed(cls, operand: Operand) -> "Supply":
+    def packed(cls, operand: Operand) -> "OperandPlan":
         """For a mainloop that applies the scales itself."""
         return cls(operand, operand.values.dtype)
 
     @classmethod
-    def plain(cls, operand: Operand, problem: Problem, dtype: str, rows_are_cut: bool, whole_pieces: bool) -> "Supply":
+    def plain(
+        cls, operand: Operand, problem: Problem, dtype: str, rows_are_cut: bool, whole_pieces: bool
+    ) -> "OperandPlan":
         view = operand.values
         axes = [COLUMNS] if rows_are_cut or dtype not in HALF else [COLUMNS, ROWS]
         axes = [ROWS] if problem.kind == "ragged_depth" else axes
@@ -65,34 +68,40 @@ class Supply:
         return cls(operand, dtype, axis, copied=not usable)
 
     @property
-    def source(self) -> Source:
-        values, scales, gather = self.operand.values, self.operand.scales, self.operand.gather is not None
+    def spec(self) -> OperandSpec:
+        values = self.operand.values
+        scales = self.operand.scales
+        gather = self.operand.gather is not None
         if self.copied:
-            return Source(self.dtype, self.axis == COLUMNS, gather=gather, shuffled=self.shuffled)
-        applied = Scales(scales.dtype, scales.layout.block[COLUMNS]) if scales else None
-        return Source(self.dtype, self.axis == COLUMNS, values.indirect, gather, applied)
+            return OperandSpec(self.dtype, self.axis == COLUMNS, gather=gather, shuffled=self.shuffled)
+        applied = AtomScales(scales.dtype, scales.layout.block[COLUMNS]) if scales else None
+        return OperandSpec(self.dtype, self.axis == COLUMNS, values.indirect, gather, applied)
 
-    def only_expands(self, split: bool) -> bool:
+    def only_expands(self, two_planes: bool) -> bool:
         """Whether `ExpandRows`, which counts pieces of eight in 32 bits, can make the copy."""
         values = self.operand.values
         usual = scaled_along_depth(self.operand) and self.axis == COLUMNS and self.dtype in HALF
-        return usual and not (split or values.indirect or values.shape[COLUMNS] % 8) and math.prod(values.shape) < 2**33
+        return (
+            usual
+            and not (two_planes or values.indirect or values.shape[COLUMNS] % 8)
+            and math.prod(values.shape) < 2**33
+        )
 
-    def beside(self, weights: "Supply") -> "Supply":
+    def beside(self, weights: "OperandPlan") -> "OperandPlan":
         """For tokens that meet packed weights. Those that are expanded anyway can be shuffled at no cost."""
         both_fp8 = {self.operand.values.dtype, weights.dtype} <= {*FP8}
         whole = self.operand.values.shape[COLUMNS] % 16 == 0
-        return replace(self, shuffled=both_fp8 and whole and self.only_expands(split=False))
+        return replace(self, shuffled=both_fp8 and whole and self.only_expands(two_planes=False))
 
     def _along_rows(self, view: View) -> View:
         """With the contiguous axis second, or back."""
         return view.transposed() if self.axis == ROWS else view
 
-    def new_planes(self, split: bool, new_scratch: Callable[[str, int], str]) -> list[View]:
-        """Room for the copy: its high plane, and a low one if it is split."""
+    def new_planes(self, two_planes: bool, new_scratch: Callable[[str, int], str]) -> list[View]:
+        """Room for the copy: its high plane, and a low one if there are two."""
         rows, columns, groups = shape = self._along_rows(self.operand.values).shape
         width = round_up(columns, 128 // BITS[self.dtype])
-        buffers = [new_scratch(self.dtype, groups * rows * width) for _ in range(1 + split)]
+        buffers = [new_scratch(self.dtype, groups * rows * width) for _ in range(2 if two_planes else 1)]
         strides = (width, 1, rows * width if groups > 1 else 0)
         return [self._along_rows(View(buffer, self.dtype, shape, strides)) for buffer in buffers]
 

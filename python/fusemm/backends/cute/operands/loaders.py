@@ -1,35 +1,39 @@
-"""Fills the operands' parts of a stage.
+"""Fills one operand's part of a stage, by TMA or by `cp.async`.
 
-A stage holds swizzled 128-byte lines. A depth-major operand has one line per row. The other major comes in panels of 64
-rows, with one line per step of depth.
+A stage holds swizzled lines, usually of 128 bytes. A depth-major operand has one line per row. The other major comes in
+panels of 64 rows, with one line per step of depth.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from cutlass import Int32, Int64
 
-from ....formats.dtypes import BITS
 from ....formats.layouts import COLUMNS, ROWS
+from ..core.arguments import OperandArgs, TileArgs
+from ..core.constants import LINE_BYTES, STEP
+from ..core.kernel import TensorMaps
 from ..core.scheduler import Tile
 from ..isa import instructions as isa
-from ..isa.dsl import Scalar, Var, branches, greatest, least, quotient, select
-from ..isa.tma import Box, TensorMap
-from ..plan import LINE_BYTES, GemmPlan, Source
+from ..isa.dsl import Scalar, Var, branches, least, select
+from ..isa.tma import Box
+from ..spec import PANEL, OperandSpec
 
-PANEL = 64
 PANEL_BYTES = PANEL * LINE_BYTES
-GATHER_THREADS = 128
 _FAR = 2**30
-_RAGGED_AXES = {"dense": (None, None), "ragged_rows": (ROWS, None), "ragged_depth": (COLUMNS, COLUMNS)}  # Of A and B.
 
 # Starts the copies for the stage at a shared address, from that far into the tile's depth, to complete a barrier.
 Issue = Callable[[Scalar, Scalar, Scalar], None]
-# Whether other blocks of the cluster need this operand too, this block's number among them, and the mask of them all.
-Sharing = tuple[Scalar, Scalar, Scalar]
-_ALONE: Sharing = (False, 0, 0)
+
+
+class Sharing(NamedTuple):
+    """Whether other blocks of the cluster need an operand's tile too."""
+
+    wanted: Scalar = False
+    rank: Scalar = 0  # This block's number among those that do.
+    mask: Scalar = 0  # Of them all.
 
 
 def spanning_axes(bits: int) -> tuple[list[int], list[int]]:
@@ -43,104 +47,133 @@ def spanning_coordinates(pointers: Scalar, group: Scalar) -> list[Scalar]:
     return [Int32(distance >> shift) & (_FAR - 1) for shift in (4, 34)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Loader(ABC):
-    name: str
-    source: Source
+    is_b: bool
+    spec: OperandSpec
     extent: int  # Rows of the operand in a tile.
-    halves: bool  # The second half of those rows lies `columns` further on.
-    ragged: int | None  # The axis that groups cut, of (rows, depth).
-    plane: str  # The argument that holds its address.
-    sharers: int
-    threads: int
+    offset: int  # Of its part of a stage.
+    halves: bool = False  # The second half of those rows lies `columns` further on.
+    ragged: int | None = None  # The axis, of (rows, depth), along which all past a group's end must read as zero.
+    low_plane: bool = False
     line_bytes: int = LINE_BYTES
+    sharers: int = 1  # Blocks, for TMA.
+    threads: int = 0  # For `cp.async`.
 
     @property
     def bits(self) -> int:
-        """Of what is moved as one element: FP4 moves in bytes."""
-        return max(BITS[self.source.dtype], 8)
+        """Of what is moved as one element: 4-bit codes move in bytes."""
+        return max(self.spec.bits, 8)
 
-    def tensor_maps(self, args: Mapping[str, Any]) -> dict[str, TensorMap]:
+    @property
+    def tma_bytes(self) -> int:
+        """What a stage's barrier should expect of it."""
+        return 0
+
+    def tensor_maps(self, args: TileArgs) -> TensorMaps:
         return {}
 
     @abstractmethod
-    def begin(self, args: Mapping[str, Any], tile: Tile, first: Scalar, sharing: Sharing) -> Issue:
+    def begin(self, args: TileArgs, tile: Tile, first: Scalar, sharing: Sharing) -> Issue:
         """For the tile whose first row in this operand is `first`."""
 
-    def _rows(self, first: Scalar, args: Mapping[str, Any], size: int) -> list[tuple[int, Scalar]]:
+    def _operand(self, args: TileArgs) -> OperandArgs:
+        a, b = args.operands
+        return b if self.is_b else a
+
+    def _address(self, args: TileArgs) -> Scalar:
+        operand = self._operand(args)
+        return operand.low_plane if self.low_plane else operand.address
+
+    def _stored(self, elements: Scalar) -> Scalar:
+        return elements >> 1 if self.spec.bits == 4 else elements
+
+    def _pieces(self, first: Scalar, args: TileArgs, size: int) -> list[tuple[int, Scalar]]:
         """The tile in pieces of `size` rows: where each goes in the stage, and its first row in the operand."""
         half = self.extent // 2
-        far = Int32(args["columns"]) - half
-        rows = range(0, self.extent, size)
-        return [(row * self.line_bytes, first + row + (far if self.halves and row >= half else 0)) for row in rows]
+        gap = Int32(args.problem.columns) - half
+        pieces = []
+        for row in range(0, self.extent, size):
+            skipped = gap if self.halves and row >= half else 0
+            pieces.append((row * self.line_bytes, first + row + skipped))
+        return pieces
 
-    def _batch(self, args: Mapping[str, Any], tile: Tile) -> Scalar:
-        return least(tile.group, Int32(args[f"{self.name}.groups"]) - 1)
+    def _batch(self, args: TileArgs, tile: Tile) -> Scalar:
+        return least(tile.group, Int32(self._operand(args).groups) - 1)
 
 
 class TmaLoader(Loader):
     @property
     def _piece_rows(self) -> int:
-        return self.extent // (1 + self.halves) if self.source.depth_major else PANEL
+        if not self.spec.depth_major:
+            return PANEL
+        return self.extent // 2 if self.halves else self.extent
 
-    def _boxes(self) -> dict[str, Box]:
-        """Sharers split each piece between them, if that leaves each the eight lines of a swizzle."""
-        width, lines = self.line_bytes * 8 // self.bits, self._piece_rows
-        boxes = {"own": Box("load", self.bits, width, lines)}
-        if self.sharers > 1 and lines % (8 * self.sharers) == 0:
-            boxes["shared"] = Box("multicast", self.bits, width, lines // self.sharers)
-        return boxes
+    def _box(self, multicast: bool) -> Box:
+        width = self.line_bytes * 8 // self.bits
+        if multicast:
+            return Box("multicast", self.bits, width, self._piece_rows // self.sharers)
+        return Box("load", self.bits, width, self._piece_rows)
+
+    @property
+    def _can_multicast(self) -> bool:
+        """Sharers split each piece between them, which must leave each the eight lines of a swizzle."""
+        return self.sharers > 1 and self._piece_rows % (8 * self.sharers) == 0
+
+    @property
+    def tma_bytes(self) -> int:
+        return self.extent * self.line_bytes
 
     @property
     def arriving_bytes(self) -> int:
-        """What the boxes of all sharers bring to one block's stage."""
-        key, box = [*self._boxes().items()][-1]
-        senders = self.sharers if key == "shared" else 1
-        return self.extent // self._piece_rows * senders * box.shape[0] * box.shape[1] * self.bits // 8
+        """What the boxes of all sharers really bring to one block's stage."""
+        width, lines = self._box(self._can_multicast).shape
+        senders = self.sharers if self._can_multicast else 1
+        return self.extent // self._piece_rows * senders * width * lines * self.bits // 8
 
-    def _base(self, args: Mapping[str, Any]) -> Scalar:
-        return args[f"{self.name}.{self.plane}"] & -16
-
-    def _stored(self, elements: Scalar) -> Scalar:
-        return elements >> 1 if BITS[self.source.dtype] == 4 else elements
-
-    def tensor_maps(self, args: Mapping[str, Any]) -> dict[str, TensorMap]:
-        rows, stride = args[f"{self.name}.rows"], self._stored(args[f"{self.name}.stride"])
-        extents = [self._stored(args["depth"]), rows] if self.source.depth_major else [rows, args["depth"]]
+    def tensor_maps(self, args: TileArgs) -> TensorMaps:
+        operand = self._operand(args)
+        stride = self._stored(operand.line_stride)
+        depth = args.problem.depth
+        extents = [self._stored(depth), operand.rows] if self.spec.depth_major else [operand.rows, depth]
         if self.ragged is not None:
             # Line i of a group that ends at e has the coordinates (FAR - e + i, FAR, e). That is out of bounds, and
             # reads zero, exactly from the group's end on. The surplus in the address wraps to nothing.
             # Rows past the end could hold anything, but zeros cost no traffic, and little power to multiply.
-            extents, strides = [extents[0], _FAR, _FAR + 1, 2**31 - 1], [stride, 2**34 - stride, stride]
-        elif self.source.indirect:
+            extents = [extents[0], _FAR, _FAR + 1, 2**31 - 1]
+            strides = [stride, 2**34 - stride, stride]
+        elif self.spec.indirect:
             far, apart = spanning_axes(self.bits)
-            extents, strides = [*extents, *far], [stride, *apart]
+            extents += far
+            strides = [stride, *apart]
         else:
-            extents = [*extents, args[f"{self.name}.groups"]]
-            strides = [stride, self._stored(args[f"{self.name}.between"])]
-        boxes = self._boxes().items()
-        return {f"{self.name}.{self.plane}.{key}": box.map(self._base(args), extents, strides) for key, box in boxes}
+            extents.append(operand.groups)
+            strides = [stride, self._stored(operand.group_stride)]
+        kinds = (False, True) if self._can_multicast else (False,)
+        return {(self, kind): self._box(kind).map(self._address(args) & -16, extents, strides) for kind in kinds}
 
-    def begin(self, args: Mapping[str, Any], tile: Tile, first: Scalar, sharing: Sharing) -> Issue:
-        (shared, rank, mask), depth_start = sharing, Int32(0)
+    def begin(self, args: TileArgs, tile: Tile, first: Scalar, sharing: Sharing) -> Issue:
+        depth_start = Int32(0)
         if self.ragged == ROWS:
             live = least(tile.row_end - first, self.extent)
             first, outer = _FAR - live, [Int32(_FAR), first + live]
         elif self.ragged == COLUMNS:
-            depth_start, outer = _FAR - tile.depth_end + tile.depth_start, [Int32(_FAR), tile.depth_end]
-        elif self.source.indirect:
-            outer = spanning_coordinates(args[f"{self.name}.{self.plane}"], tile.group)
+            depth_start = _FAR - tile.depth_end + tile.depth_start
+            outer = [Int32(_FAR), tile.depth_end]
+        elif self.spec.indirect:
+            outer = spanning_coordinates(self._address(args), tile.group)
         else:
             outer = [self._batch(args, tile)]
 
         def issue(stage: Scalar, depth: Scalar, barrier: Scalar) -> None:
-            for multicast in branches(shared) if "shared" in self._boxes() else [False]:
-                key, k = "shared" if multicast else "own", depth_start + self._stored(depth)
-                box, tensor_map = self._boxes()[key], args[f"{self.name}.{self.plane}.{key}"]
-                line = rank * box.shape[1] if multicast else 0
-                for offset, row in self._rows(first, args, self._piece_rows):
-                    corner = (k, row + line) if self.source.depth_major else (row, k + line)
-                    box.copy(tensor_map, (*corner, *outer), stage + offset + line * self.line_bytes, barrier, mask)
+            for multicast in branches(sharing.wanted) if self._can_multicast else [False]:
+                k = depth_start + self._stored(depth)
+                box = self._box(multicast)
+                line = sharing.rank * box.shape[1] if multicast else 0
+                for offset, row in self._pieces(first, args, self._piece_rows):
+                    corner = (k, row + line) if self.spec.depth_major else (row, k + line)
+                    target = stage + offset + line * self.line_bytes
+                    box.copy(args.maps[self, multicast], (*corner, *outer), target, barrier, sharing.mask)
 
         return issue
 
@@ -148,27 +181,33 @@ class TmaLoader(Loader):
 class CopyLoader(Loader):
     """Copies with `cp.async`, eight threads to a line. Unlike TMA it can find each line through an index."""
 
-    def begin(self, args: Mapping[str, Any], tile: Tile, first: Scalar, sharing: Sharing) -> Issue:
-        thread, per_pass, size = isa.thread_index(), self.threads // 8, self.bits // 8
-        line, element = thread >> 3, (thread & 7) * (16 // size)
-        target, extent = isa.swizzled(thread * 16, LINE_BYTES), Int32(args[f"{self.name}.rows"])
-        line_bytes, base = Int32(args[f"{self.name}.stride"]) * size, args[f"{self.name}.{self.plane}"]
-        if self.source.indirect:
+    def begin(self, args: TileArgs, tile: Tile, first: Scalar, sharing: Sharing) -> Issue:
+        operand = self._operand(args)
+        size = self.bits // 8
+        lines_at_once = self.threads // 8
+        thread = isa.thread_index()
+        line = thread >> 3
+        element = (thread & 7) * (16 // size)
+        target = isa.swizzled(thread * 16, LINE_BYTES)
+        extent = Int32(operand.rows)
+        stride_bytes = Int32(operand.line_stride) * size
+        base = self._address(args)
+        if self.spec.indirect:
             base = isa.load_pointer(base, tile.group)
-        elif not self.source.gather:
-            base = base + Int64(self._batch(args, tile)) * args[f"{self.name}.between"] * size
+        elif not self.spec.gather:
+            base = base + Int64(self._batch(args, tile)) * operand.group_stride * size
 
         def lookup(position: Scalar, end: Scalar) -> Scalar:
-            if not self.source.gather:
+            if not self.spec.gather:
                 return position
-            return isa.load(args[f"{self.name}.gather"] + Int64(position) * 4, live=position < end)
+            return isa.load(operand.gather + Int64(position) * 4, live=position < end)
 
         def address(index: Scalar, along: Scalar) -> Scalar:
-            return base + Int64(along * size) + Int64(index) * Int64(line_bytes)
+            return base + Int64(along * size) + Int64(index) * Int64(stride_bytes)
 
-        if self.source.depth_major:
-            end = tile.row_end if self.source.gather else extent
-            rows = [(offset, row, lookup(row, end)) for offset, row in self._rows(first + line, args, per_pass)]
+        if self.spec.depth_major:
+            end = tile.row_end if self.spec.gather else extent
+            rows = [(offset, row, lookup(row, end)) for offset, row in self._pieces(first + line, args, lines_at_once)]
 
             def issue_rows(stage: Scalar, depth: Scalar, barrier: Scalar) -> None:
                 for offset, row, index in rows:
@@ -178,70 +217,29 @@ class CopyLoader(Loader):
             return issue_rows
 
         # Indices change with every stage, so each is fetched one stage ahead, and from L1.
-        steps, line_of_indices = range(0, PANEL, per_pass), tile.depth_start + thread * 32
-        if self.source.gather:
-            isa.prefetch(args[f"{self.name}.gather"] + Int64(line_of_indices) * 4, line_of_indices < tile.depth_end)
+        steps = range(0, PANEL, lines_at_once)
+        line_of_indices = tile.depth_start + thread * 32
+        if self.spec.gather:
+            isa.prefetch(operand.gather + Int64(line_of_indices) * 4, line_of_indices < tile.depth_end)
         ahead = [Var(lookup(tile.depth_start + line + step, tile.depth_end)) for step in steps]
 
         def issue_depth(stage: Scalar, depth: Scalar, barrier: Scalar) -> None:
             for step, index in zip(steps, ahead, strict=True):
                 position = tile.depth_start + depth + line + step
                 end = select(position < tile.depth_end, extent, 0)
-                for offset, row in self._rows(first + element, args, PANEL):
+                for offset, row in self._pieces(first + element, args, PANEL):
                     isa.copy_async(stage + target + offset + step * LINE_BYTES, address(index.get(), row), row < end)
                 index.set(lookup(position + PANEL, tile.depth_end))
 
         return issue_depth
 
 
-def read_strip(stage: Scalar, source: Source, row: Scalar, step: int, row_bit: int) -> list[Scalar]:
+def read_strip(stage: Scalar, spec: OperandSpec, row: Scalar, step: int, row_bit: int) -> list[Scalar]:
     """16 rows by 16 of depth. `row_bit` of the lane picks the lower eight rows, and its neighbour the further depth."""
     lane = isa.lane_index()
     lower, further = ((lane & bit) * 8 // bit for bit in (row_bit, row_bit ^ 24))
-    if source.depth_major:
-        offset = (row + lower + (lane & 7)) * LINE_BYTES + (16 * step + further) * 2
+    if spec.depth_major:
+        offset = (row + lower + (lane & 7)) * LINE_BYTES + (STEP * step + further) * 2
     else:
-        offset = (row >> 6) * PANEL_BYTES + (16 * step + further + (lane & 7)) * LINE_BYTES + ((row & 63) + lower) * 2
-    return isa.load_matrices(stage + isa.swizzled(offset, LINE_BYTES), transposed=not source.depth_major)
-
-
-def make_passes(
-    plan: GemmPlan,
-    kind: Callable[[Source], Any],
-    sharers: Sequence[int] = (1, 1),
-    threads: int = GATHER_THREADS,
-    clips_rows: bool = True,
-) -> list[tuple[Loader, Loader]]:
-    """The loaders of A and B for each pass over the depth. Small products come first, so that they are not lost."""
-    config, ragged = plan.config, _RAGGED_AXES[plan.kind]
-    if plan.kind == "ragged_rows" and not clips_rows:
-        ragged = _RAGGED_AXES["dense"]
-    return [
-        (
-            kind(plan.a)("a", plan.a, config.tile_m, False, ragged[0], a, sharers[0], threads),
-            kind(plan.b)("b", plan.b, config.tile_n, plan.pairing == "halves", ragged[1], b, sharers[1], threads),
-        )
-        for a, b in [("low", "address"), ("address", "low")] * plan.split + [("address", "address")]
-    ]
-
-
-def tensor_maps(passes: Sequence[Sequence[Loader]], args: Mapping[str, Any]) -> dict[str, TensorMap]:
-    loaders = dict.fromkeys(loader for pair in passes for loader in pair)
-    return {name: value for loader in loaders for name, value in loader.tensor_maps(args).items()}
-
-
-def pass_stages(plan: GemmPlan, tile: Tile) -> Scalar:
-    """An empty group still takes one stage, all zeros."""
-    return greatest(quotient(tile.depth_end - tile.depth_start + (plan.tile_depth - 1), plan.tile_depth), 1)
-
-
-def begin_pass(
-    plan: GemmPlan,
-    loaders: Sequence[Loader],
-    args: Mapping[str, Any],
-    tile: Tile,
-    sharing: Sequence[Sharing] = (_ALONE, _ALONE),
-) -> list[tuple[Loader, Issue, int]]:
-    """For A and for B: its loader, how to start a stage's copies, and where in the stage it lies."""
-    sides = loaders, (tile.row, plan.first_b_row(tile.column)), sharing, (0, plan.config.tile_m * LINE_BYTES)
-    return [(x, x.begin(args, tile, first, shared), offset) for x, first, shared, offset in zip(*sides, strict=True)]
+        offset = (row >> 6) * PANEL_BYTES + (STEP * step + further + (lane & 7)) * LINE_BYTES + ((row & 63) + lower) * 2
+    return isa.load_matrices(stage + isa.swizzled(offset, LINE_BYTES), transposed=not spec.depth_major)

@@ -2,30 +2,33 @@
 
 from cutlass import Float32, Int32
 
-from ....formats.dtypes import BF16, BITS, E4M3, E5M2, E8M0, F16, F32, FP4
+from ....formats.dtypes import BF16, E4M3, E5M2, E8M0, F16, F32, FP4
+from ..core.constants import LINE_BYTES
 from ..epilogue.fragments import Fragment, from_accumulator
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, ptx, registers
-from ..plan import LINE_BYTES, GemmPlan
-from ..sm90.wgmma import descriptor
+from ..operands.descriptors import MMAS_PER_LINE, descriptor, descriptor_step
+from .layout import COLUMNS_PER_ATOM, TENSOR_MEMORY_COLUMNS, TILE_ROWS, TileLayout
 
-ROWS = 128  # Of one MMA: the lanes of tensor memory.
-COLUMNS = 512  # Of tensor memory, each 32 bits wide.
-STEPS = 4  # MMAs along the depth of a stage.
 _KINDS = {F16: ("f16", 0), BF16: ("f16", 1), F32: ("tf32", 2), E4M3: ("f8f6f4", 0), E5M2: ("f8f6f4", 1), FP4: ("", 1)}
 # Upper words of descriptors: the distance between groups of eight lines, the version bit, and the swizzle.
 _OPERAND_HIGH = (1024 >> 4) | (1 << 14) | (2 << 29)
 _SCALES_HIGH = (128 >> 4) | (1 << 14)
+# Flags of an instruction descriptor.
+_FLOAT32_ACCUMULATOR = 1 << 4
+_A_TRANSPOSED = 1 << 15
+_B_TRANSPOSED = 1 << 16
+_E8M0_SCALES = 1 << 23
 
 
 def allocate(shared: Scalar) -> None:
     """All of tensor memory, whose address is written to `shared`. A whole warp calls this, and `free`."""
-    ptx(f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {COLUMNS};", shared)
+    ptx(f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {TENSOR_MEMORY_COLUMNS};", shared)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
 
 def free(address: Scalar) -> None:
-    ptx(f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {COLUMNS};", address)
+    ptx(f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {TENSOR_MEMORY_COLUMNS};", address)
 
 
 def fence(side: str) -> None:
@@ -48,38 +51,44 @@ def copy_scales(target: Scalar, shared: Scalar) -> None:
     ptx(text, target, (shared & 0x3FFFF) >> 4, Int32(_SCALES_HIGH))
 
 
-def instruction_descriptor(plan: GemmPlan, first_scale: int = 0) -> int:
-    code = _KINDS[plan.a.dtype][1]
-    shape = code << 7 | code << 10 | (plan.config.tile_n >> 3) << 17 | (ROWS >> 4) << 24
-    shape |= (not plan.a.depth_major) << 15 | (not plan.b.depth_major) << 16
-    if not plan.a.scales:
-        return shape | 1 << 4  # A float32 accumulator.
-    return shape | (plan.a.scales.dtype == E8M0) << 23 | first_scale << 4 | first_scale << 29
+def instruction_descriptor(layout: TileLayout, first_scale: int = 0) -> int:
+    a = layout.spec.a
+    code = _KINDS[a.dtype][1]
+    bits = code << 7 | code << 10 | (layout.tile_n >> 3) << 17 | (TILE_ROWS >> 4) << 24
+    if not a.depth_major:
+        bits |= _A_TRANSPOSED
+    if not layout.spec.b.depth_major:
+        bits |= _B_TRANSPOSED
+    if not a.scales:
+        return bits | _FLOAT32_ACCUMULATOR
+    if a.scales.dtype == E8M0:
+        bits |= _E8M0_SCALES
+    return bits | first_scale << 4 | first_scale << 29
 
 
-def multiply(plan: GemmPlan, accumulator: Scalar, stage: Scalar, scales: Scalar, adds: Scalar) -> None:
+def multiply(layout: TileLayout, accumulator: Scalar, stage: Scalar, scales: Scalar, adds: Scalar) -> None:
     """One thread issues a stage's MMAs. `scales` is where `copy_scales` put, for each atom in depth, A's then B's."""
-    sides = ((plan.a, stage), (plan.b, stage + ROWS * LINE_BYTES))
-    depth = plan.tile_depth // STEPS
-    for step in range(STEPS):
-        starts = [
-            descriptor(address, source)
-            + (step * (LINE_BYTES // STEPS if source.depth_major else depth * LINE_BYTES) >> 4)
-            for source, address in sides
-        ]
-        kind, operands, places, first_scale = _KINDS[plan.a.dtype][0], "", [], 0
-        if plan.a.scales:
-            per_step = depth // plan.a.scales.block
-            atom, first_scale = divmod(step * per_step, 4)
-            kind = f"{'mxf4nvf4' if BITS[plan.a.dtype] == 4 else 'mxf8f6f4'}.block_scale.block{plan.a.scales.block}"
-            a_scales = scales + atom * 4 * plan.scale_atoms[0]
-            operands, places = "[$6], [$7], ", [a_scales, a_scales + 4]
+    a = layout.spec.a
+    sides = ((a, stage), (layout.spec.b, stage + TILE_ROWS * LINE_BYTES))
+    for step in range(MMAS_PER_LINE):
+        starts = [descriptor(address, spec) + step * descriptor_step(spec) for spec, address in sides]
+        kind = _KINDS[a.dtype][0]
+        scale_operands = ""
+        scale_places = []
+        first_scale = 0
+        if a.scales:
+            scales_per_step = layout.shape.depth // MMAS_PER_LINE // a.scales.block
+            atom, first_scale = divmod(step * scales_per_step, 4)
+            kind = f"{'mxf4nvf4' if a.bits == 4 else 'mxf8f6f4'}.block_scale.block{a.scales.block}"
+            a_scales = scales + atom * COLUMNS_PER_ATOM * layout.atoms_across
+            scale_operands = "[$6], [$7], "
+            scale_places = [a_scales, a_scales + COLUMNS_PER_ATOM]
         text = (
             "{ .reg .b64 a, b; .reg .pred p; mov.b64 a, {$1, $3}; mov.b64 b, {$2, $3}; setp.ne.s32 p, $5, 0;"
-            f" tcgen05.mma.cta_group::1.kind::{kind} [$0], a, b, $4, {operands}p; }}"
+            f" tcgen05.mma.cta_group::1.kind::{kind} [$0], a, b, $4, {scale_operands}p; }}"
         )
-        settings = Int32(_OPERAND_HIGH), Int32(instruction_descriptor(plan, first_scale))
-        ptx(text, accumulator, *starts, *settings, True if step else adds, *places)
+        settings = Int32(_OPERAND_HIGH), Int32(instruction_descriptor(layout, first_scale))
+        ptx(text, accumulator, *starts, *settings, True if step else adds, *scale_places)
 
 
 def load(address: Scalar) -> Fragment:

@@ -4,117 +4,134 @@ Eight warps load and multiply together, four down and two across, and one block 
 epilogue reuses the stages' memory, so that three fit in the 99 KiB of the smaller chips.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
-from ....formats.dtypes import BF16
+from ....formats.layouts import ROWS
 from ....formula.record import RUN
-from ..core.kernel import Footprint, Geometry
+from ..core.arguments import TileArgs
+from ..core.constants import CONSUMER_WARPS, LINE_BYTES, MMA_ROWS, STEP, STRIP
+from ..core.kernel import Footprint, Geometry, TensorMaps
 from ..core.scheduler import Scheduler, Tile
 from ..epilogue.driver import EpilogueDriver
-from ..epilogue.fragments import Fragment, from_accumulator
+from ..epilogue.fragments import CELLS, Fragment, from_accumulator
+from ..epilogue.plan import LOADS_IN_FLIGHT, Staging
 from ..isa import instructions as isa
-from ..isa.dsl import Scalar, Var, loop, ptx, registers, select, shared_base, when
-from ..operands.loaders import CopyLoader, begin_pass, make_passes, pass_stages, read_strip
-from ..plan import ATOM, CONSUMER_WARPS, STRIP, Config, GemmPlan, Staging
+from ..isa.dsl import Scalar, Var, loop, select, shared_base, when
+from ..operands.loaders import CopyLoader, read_strip
+from ..operands.passes import Pass, begin_pass, make_passes, stages_per_pass
+from ..spec import GemmSpec, TileShape
+from . import mma
+from .config import Config
 
-CONFIGS = tuple(Config(rows, 128, pingpong=False, cluster=1) for rows in (256, 128, 64))
 _THREADS = CONSUMER_WARPS * isa.WARP
-_STEPS = 4  # MMAs along the depth of a stage.
+_LEAST_STAGES = 3
+_MOST_STAGES = 4
 
 
 @dataclass(frozen=True)
 class PortableGemm:
-    plan: GemmPlan
+    spec: GemmSpec
+    config: Config
     stages: int
 
+    Args = TileArgs
+
     @classmethod
-    def within(cls, plan: GemmPlan, shared_bytes: int) -> "PortableGemm | None":
-        """None if the plan's tile does not fit."""
-        kernel = cls(plan, min(shared_bytes // plan.config.stage_bytes, 4))
-        return kernel if kernel.stages >= 3 and kernel.shared_bytes <= shared_bytes else None
+    def within(cls, spec: GemmSpec, config: Config, shared_bytes: int) -> "PortableGemm | None":
+        """With as many stages as fit, or None if too few do."""
+        kernels = (cls(spec, config, stages) for stages in range(_MOST_STAGES, _LEAST_STAGES - 1, -1))
+        return next((kernel for kernel in kernels if kernel.shared_bytes <= shared_bytes), None)
+
+    @property
+    def shape(self) -> TileShape:
+        return TileShape(self.config.tile_m, self.config.tile_n, self.spec.a.line_depth, self.spec.pairing)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.shape.m + self.shape.n) * LINE_BYTES
 
     @property
     def staging(self) -> Staging:
-        return Staging(loads=2, stores=1, rolled=self.plan.epilogue.heavy)
+        return Staging(LOADS_IN_FLIGHT, stores=1, rolled=self.spec.epilogue.heavy)
 
     @property
     def shared_bytes(self) -> int:
-        epilogue = self.staging.total_bytes(self.plan.epilogue, CONSUMER_WARPS)
-        return max(self.stages * self.plan.config.stage_bytes, epilogue)
+        return max(self.stages * self.stage_bytes, self.staging.total_bytes(self.spec.epilogue, CONSUMER_WARPS))
 
     @property
     def footprint(self) -> Footprint:
-        return Footprint(self.plan.config.tile_m, self.plan.tile_columns, epilogue_columns=self.plan.tile_columns // 2)
+        return Footprint(self.shape.m, self.shape.columns, epilogue_columns=self.shape.columns // 2)
 
-    def prepare(self, args: Mapping[str, Any]) -> tuple[Geometry, dict[str, Any]]:
-        return Geometry(args["blocks"], _THREADS, self.shared_bytes), {}
+    def prepare(self, args: TileArgs) -> tuple[Geometry, TensorMaps]:
+        return Geometry(args.blocks, _THREADS, self.shared_bytes), {}
 
-    def run(self, args: Mapping[str, Any]) -> None:
-        plan, warp, width = self.plan, isa.warp_index(), self.footprint.epilogue_columns
-        driver = EpilogueDriver(plan.epilogue, self.staging, args, shared_base(), warp, CONSUMER_WARPS, width)
-        scheduler = Scheduler(plan.kind, plan.config.tile_m, plan.tile_columns, 1, plan.config.walk, args)
-        atom_rows = range(0, plan.config.tile_m, ATOM)
+    def run(self, args: TileArgs) -> None:
+        shape = self.shape
+        warp = isa.warp_index()
+        width = self.footprint.epilogue_columns
+        driver = EpilogueDriver(self.spec.epilogue, self.staging, args, shared_base(), warp, CONSUMER_WARPS, width)
+        scheduler = Scheduler(self.spec.kind, shape.m, shape.columns, 1, ROWS, args.problem, args.order.band)
+        mma_rows = range(0, shape.m, MMA_ROWS)
+        loader = partial(CopyLoader, threads=_THREADS)
         for tile in scheduler.tiles():
-            accumulators = [[Var(0.0) for _ in range(RUN)] for _ in atom_rows]
-            for loaders in make_passes(plan, lambda source: CopyLoader, threads=_THREADS):
-                self._mainloop(args, tile, loaders, accumulators, warp)
-
-            def fetch(atom: int, run: int, side: int, cells: Any = accumulators) -> Fragment:
-                return from_accumulator([cell.get() for cell in cells[atom][16 * (run + side) :][:16]])
-
+            accumulators = [[Var(0.0) for _ in range(2 * CELLS)] for _ in mma_rows]
+            for loaders in make_passes(self.spec, shape, loader, loader):
+                self._accumulate(args, tile, loaders, accumulators, warp)
             own = tile._replace(column=tile.column + (warp >> 2) * width)
-            driver.begin(own, atom_rows, (warp & 3) * STRIP)(fetch)
+            finish = driver.begin(own, mma_rows, (warp & 3) * STRIP)
+            finish(partial(_fetch, accumulators))
             isa.sync_threads(0, _THREADS)
 
-    def _mainloop(
-        self, args: Mapping[str, Any], tile: Tile, loaders: Any, accumulators: list[list[Var]], warp: Scalar
+    def _accumulate(
+        self, args: TileArgs, tile: Tile, loaders: Pass, accumulators: list[list[Var]], warp: Scalar
     ) -> None:
-        plan, stage_bytes, count = self.plan, self.plan.config.stage_bytes, pass_stages(self.plan, tile)
-        sides = begin_pass(plan, loaders, args, tile)
+        spec = self.spec
+        shape = self.shape
+        count = stages_per_pass(shape, tile)
+        copies = begin_pass(shape, loaders, args, tile)
 
-        def request(step: Scalar, slot: Scalar) -> None:
-            with when(step < count):
-                for _, start_copies, offset in sides:
-                    start_copies(shared_base() + slot * stage_bytes + offset, step * plan.tile_depth, None)
+        def request(number: Scalar, slot: Scalar) -> None:
+            with when(number < count):
+                for loader, start in copies:
+                    start(shared_base() + slot * self.stage_bytes + loader.offset, number * shape.depth, None)
             isa.commit_copies()
 
-        for step in loop(0, self.stages - 1):
-            request(step, step)
-        # A warp takes 64 columns of the accumulator: adjacent ones, or a run from each half.
-        first, apart = ((warp >> 2) * RUN, 64) if plan.pairing == "halves" else ((warp >> 2) * 64, RUN)
-        b_rows = [plan.config.tile_m + first + side * apart + row for side in range(2) for row in (0, STRIP)]
-        a_rows = [atom * ATOM + (warp & 3) * STRIP for atom in range(len(accumulators))]
+        for number in loop(0, self.stages - 1):
+            request(number, number)
+        # A warp takes two runs of the accumulator: adjacent ones, or one from each half.
+        if spec.pairing == "halves":
+            first = (warp >> 2) * RUN
+            apart = shape.columns
+        else:
+            first = (warp >> 2) * (2 * RUN)
+            apart = RUN
+        b_rows = [shape.m + first + side * apart + row for side in range(2) for row in (0, STRIP)]
+        a_rows = [index * MMA_ROWS + (warp & 3) * STRIP for index in range(len(accumulators))]
+
+        def read(stage: Scalar, step: int) -> tuple[list[list[Scalar]], list[Scalar]]:
+            a = [read_strip(stage, spec.a, row, step, row_bit=8) for row in a_rows]
+            b = [word for row in b_rows for word in read_strip(stage, spec.b, row, step, row_bit=16)]
+            return a, b
+
+        steps = shape.depth // STEP
         slot = Var(0)
-        for step in loop(0, count):
+        for number in loop(0, count):
             isa.await_copies(self.stages - 2)
             isa.sync_threads(0, _THREADS)
-            stage = shared_base() + slot.get() * stage_bytes
-
-            def operands(depth: int, stage: Scalar = stage) -> tuple[Any, Any]:
-                a = [read_strip(stage, plan.a, row, depth, row_bit=8) for row in a_rows]
-                return a, [word for row in b_rows for word in read_strip(stage, plan.b, row, depth, row_bit=16)]
-
-            current = operands(0)
-            for depth in range(_STEPS):
-                following = operands(depth + 1) if depth + 1 < _STEPS else current
-                self._multiply(accumulators, *current)
-                if not depth:  # Behind the first MMAs, into the stage that every warp has just left.
-                    request(step + self.stages - 1, select(slot.get() == 0, self.stages - 1, slot.get() - 1))
+            stage = shared_base() + slot.get() * self.stage_bytes
+            current = read(stage, 0)
+            for step in range(steps):
+                following = read(stage, step + 1) if step + 1 < steps else current
+                mma.multiply(spec.a.dtype, accumulators, *current)
+                if step == 0:  # Behind the first MMAs, into the stage that every warp has just left.
+                    request(number + self.stages - 1, select(slot.get() == 0, self.stages - 1, slot.get() - 1))
                 current = following
             slot.set(select(slot.get() == self.stages - 1, 0, slot.get() + 1))
         isa.await_copies(0)
         isa.sync_threads(0, _THREADS)
 
-    def _multiply(self, accumulators: list[list[Var]], a: list[list[Scalar]], b: list[Scalar]) -> None:
-        name, total = "bf16" if self.plan.a.dtype == BF16 else "f16", registers(0, 4)
-        text = (
-            f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {total}, {registers(4, 4)}, {{$8, $9}}, {total};"
-        )
-        for row, strip in zip(accumulators, a, strict=True):
-            for eight in range(len(b) // 2):
-                cells = row[4 * eight :][:4]
-                results = ptx(text, *strip, *b[2 * eight :][:2], update=[cell.get() for cell in cells])
-                for cell, value in zip(cells, results, strict=True):
-                    cell.set(value)
+
+def _fetch(accumulators: list[list[Var]], index: int, run: int, side: int) -> Fragment:
+    first = CELLS * (run + side)
+    return from_accumulator([cell.get() for cell in accumulators[index][first : first + CELLS]])

@@ -6,44 +6,40 @@ from cutlass import Int32
 
 from ....formats.dtypes import BF16, E4M3, E5M2, F16, F32, HALF
 from ..isa.dsl import Scalar, Var, ptx, registers
-from ..operands.loaders import PANEL_BYTES
-from ..plan import LINE_BYTES, Source
+from ..operands.descriptors import MMAS_PER_LINE, descriptor_step
+from ..spec import OperandSpec
 
 _TYPES = {BF16: ("bf16", 16), F16: ("f16", 16), F32: ("tf32", 8), E4M3: ("e4m3", 32), E5M2: ("e5m2", 32)}
-_STEPS = 4  # MMAs along the depth of a stage.
 # A descriptor's upper word: groups of eight lines are 1024 bytes apart, with the 128-byte swizzle.
 _DESCRIPTOR_HIGH = (1024 >> 4) | (1 << 30)
 
 
-def descriptor(address: Scalar, source: Source) -> Scalar:
-    """The lower word, which counts 16-byte units and so can be advanced by adding."""
-    return ((address & 0x3FFFF) >> 4) + ((1 if source.depth_major else PANEL_BYTES >> 4) << 16)
-
-
 def multiply(
     accumulators: Sequence[Sequence[Var]],
-    a: Source,
-    b: Source,
+    a: OperandSpec,
+    b: OperandSpec,
     a_starts: Sequence[Scalar],
     b_start: Scalar,
     *,
     overwrite: bool = False,
-    steps: Iterable[Scalar] = range(_STEPS),
+    steps: Iterable[Scalar] = range(MMAS_PER_LINE),
 ) -> None:
     """Issues these `steps` of a stage's depth, an accumulator per A descriptor, as one group."""
-    depth = _TYPES[a.dtype][1]
     transposes = f", {int(not a.depth_major)}, {int(not b.depth_major)}" if a.dtype in HALF else ""
-    a_step, b_step = ((LINE_BYTES // _STEPS if x.depth_major else depth * LINE_BYTES) >> 4 for x in (a, b))
     ptx("wgmma.fence.sync.aligned;")
     for number, step in enumerate(steps):
         for accumulator, a_start in zip(accumulators, a_starts, strict=True):
-            starts = [a_start + step * a_step], b_start + step * b_step
-            _issue(accumulator, a.dtype, *starts, adds=number > 0 or not overwrite, transposes=transposes)
+            a_place = a_start + step * descriptor_step(a)
+            b_place = b_start + step * descriptor_step(b)
+            _issue(accumulator, a.dtype, [a_place], b_place, adds=number > 0 or not overwrite, transposes=transposes)
     ptx("wgmma.commit_group.sync.aligned;")
 
 
 def multiply_registers(
-    accumulators: Sequence[Sequence[Var]], b: Source, a: Sequence[Sequence[list[Scalar]]], b_starts: Sequence[Scalar]
+    accumulators: Sequence[Sequence[Var]],
+    b: OperandSpec,
+    a: Sequence[Sequence[list[Scalar]]],
+    b_starts: Sequence[Scalar],
 ) -> None:
     """The same with A in registers: four for each B descriptor and accumulator."""
     a = [[ptx("", update=words) for words in strips] for strips in a]  # So that all are ready before the fence.
@@ -56,7 +52,8 @@ def multiply_registers(
 
 def _issue(accumulator: Sequence[Var], dtype: str, a: list[Scalar], b: Scalar, adds: bool, transposes: str) -> None:
     """`a` is one descriptor, or four registers."""
-    (name, depth), count = _TYPES[dtype], len(accumulator)
+    (name, depth) = _TYPES[dtype]
+    count = len(accumulator)
     text = (
         f"{{ .reg .b64 a, b; .reg .pred p; setp.ne.s32 p, ${count}, 0;"
         f" mov.b64 b, {{${count + 2}, ${count + 1}}}; mov.b64 a, {{${count + 3}, ${count + 1}}};"

@@ -1,0 +1,121 @@
+"""Kernels' arguments, as dataclasses.
+
+Lowering fills them with buffers' names and with sizes. `flatten` lists those for the launch, and while the kernel is
+traced, `rebuild` fills the same dataclasses with run-time values. A field that is None is no argument at all.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from numbers import Integral
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
+
+Address = Any  # A buffer's name while lowering, and an Int64 while tracing.
+Size = Any  # An int while lowering, and an Int64 while tracing. Strides count elements.
+
+
+class Float(NamedTuple):
+    """While lowering, a float32 argument. Without a value it is taken from each call's arguments."""
+
+    value: float | None
+
+
+@dataclass(frozen=True)
+class ProblemArgs:
+    rows: Size
+    columns: Size
+    reach: Size  # The columns to visit, padding included.
+    groups: Size
+    depth: Size
+    has_start: Size
+    ends: Address = None
+
+
+@dataclass(frozen=True)
+class ScaleArgs:
+    address: Address
+    row_stride: Size
+    group_stride: Size
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperandArgs:
+    scales: ScaleArgs | None = None
+    address: Address
+    low_plane: Address = None
+    gather: Address = None
+    rows: Size
+    line_stride: Size  # Along the axis that is not contiguous.
+    groups: Size
+    group_stride: Size
+
+
+@dataclass(frozen=True)
+class OrderArgs:
+    """How tiles are dealt. Only a mainloop that can use one of the optional fields is given it."""
+
+    band: Size
+    admits_next: Size = None  # Whether the next kernel may start while this one runs.
+    dynamic: Size = None  # Whether tiles are claimed from `counter`.
+    counter: Address = None
+
+
+@dataclass(frozen=True)
+class TensorArgs:
+    """One that the epilogue reads or writes."""
+
+    address: Address
+    row_stride: Size
+    column_stride: Size
+    group_stride: Size
+    width: Size
+    groups: Size
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileArgs:
+    """Of every kernel that runs a formula over tiles."""
+
+    problem: ProblemArgs
+    a: OperandArgs | None = None
+    b: OperandArgs | None = None
+    order: OrderArgs
+    blocks: Size
+    tensors: Mapping[str, TensorArgs]
+    scalar: Mapping[str, Any]  # A `Float` for each of the formula's scalars.
+    maps: Mapping[Hashable, Any] = field(default_factory=dict)  # TMA descriptors, which the kernel's host code makes.
+
+    @property
+    def operands(self) -> tuple[OperandArgs, OperandArgs]:
+        assert self.a and self.b
+        return self.a, self.b
+
+
+def flatten(args: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each argument under its dotted name, in the order of the fields."""
+    members = args if isinstance(args, Mapping) else vars(args)
+    for name, value in members.items():
+        if isinstance(value, str | Integral | Float):
+            yield prefix + name, value
+        elif value is not None:
+            yield from flatten(value, f"{prefix}{name}.")
+
+
+def rebuild(kind: Any, values: Mapping[str, Any]) -> Any:
+    """Arguments of the type `kind`, from values by dotted name."""
+    if get_origin(kind) is Mapping:
+        names = dict.fromkeys(name.partition(".")[0] for name in values)
+        return {name: _member(get_args(kind)[1], name, values) for name in names}
+    hints = get_type_hints(kind)
+    return kind(**{member.name: _member(hints[member.name], member.name, values) for member in fields(kind)})
+
+
+def _member(kind: Any, name: str, values: Mapping[str, Any]) -> Any:
+    if name in values:
+        return values[name]
+    inner = {key.removeprefix(f"{name}."): value for key, value in values.items() if key.startswith(f"{name}.")}
+    if get_origin(kind) is Mapping:
+        return rebuild(kind, inner)
+    if not inner:
+        return None
+    (present,) = filter(is_dataclass, get_args(kind) or [kind])
+    return rebuild(present, inner)

@@ -1,0 +1,12 @@
+"""The sizes that all mainloops and the epilogue agree on."""
+
+STRIP = 16  # Rows that one warp holds at a time.
+MMA_ROWS = 64  # Of one warpgroup's MMA: a strip for each of its warps.
+STEP = 16  # The depth of one 16-bit MMA.
+LINE_BYTES = 128  # A stage holds this much of each row's depth, matching the widest swizzle.
+CONSUMER_WARPS = 8  # Those that multiply and run the epilogue.
+
+# Of the mainloops that load by TMA.
+SHARED_BYTES = 227 * 1024
+CONTROL_BYTES = 1024  # Barriers and the tile queue.
+MAX_STAGES = 10

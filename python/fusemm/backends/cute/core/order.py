@@ -1,0 +1,43 @@
+"""What the host knows of a problem's tiles: how many there can be, and in what order they are dealt."""
+
+from typing import NamedTuple
+
+from ....formats.layouts import COLUMNS, ROWS, ceil_div
+from ....program.steps import Problem
+from .kernel import Footprint
+
+_BAND_ROWS = 2048
+
+
+class Order(NamedTuple):
+    """It is passed at run time, and so costs no compiling."""
+
+    band: int  # Tiles that a band spans along the walk.
+    dynamic: bool  # Clusters claim tiles from a counter, which costs a launch to clear it.
+
+
+def band(problem: Problem, tile_length: int, walk: int = ROWS) -> int:
+    """A band's operand should stay in L2 while the other streams past. A tile has `tile_length` rows of it."""
+    tiles = _BAND_ROWS // tile_length
+    if walk == COLUMNS and problem.kind == "ragged_rows" and problem.rows <= 2 * _BAND_ROWS * problem.groups:
+        tiles = 2  # A group's rows are what stays.
+    elif walk == COLUMNS and problem.kind == "ragged_depth":
+        tiles *= 2
+    return max(tiles - tiles % 2, 2)
+
+
+def row_tiles(problem: Problem, rows: float, height: int) -> float:
+    """Expected in a group of about `rows`. A ragged group's last tile is half empty on average."""
+    if problem.kind == "ragged_rows":
+        return max(rows / height + 0.5, 1)
+    return ceil_div(problem.rows, height)
+
+
+def most_workers(problem: Problem, reach: int, footprint: Footprint) -> int:
+    """The most that the problem can occupy, whatever its offsets."""
+    across = ceil_div(reach, footprint.columns)
+    if problem.kind != "ragged_rows":
+        return ceil_div(ceil_div(problem.rows, footprint.rows) * across, footprint.tiles) * problem.groups
+    groups = min(problem.groups, problem.rows)
+    down = (problem.rows + groups * (footprint.rows - 1)) // footprint.rows
+    return ceil_div(down * across + groups * (footprint.tiles - 1), footprint.tiles)

@@ -1,0 +1,62 @@
+"""Lays out shared memory for the mainloops that load by TMA.
+
+In order: the stages, the epilogue's slots, the barriers, a decoder's table, and each stage's scales.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from ..core.constants import CONSUMER_WARPS, CONTROL_BYTES, MAX_STAGES, SHARED_BYTES
+from ..epilogue.plan import SLOT_BYTES, EpiloguePlan, Staging
+
+
+class StageLayout(NamedTuple):
+    operand_bytes: int
+    scale_bytes: int = 0  # They lie apart, so that the stages stay aligned for their swizzle.
+    table_bytes: int = 0  # One for all stages.
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    layout: StageLayout
+    epilogue: EpiloguePlan
+    least_staging: Staging
+    most_stages: int = MAX_STAGES
+
+    def _stages_beside(self, staging: Staging) -> int:
+        fixed = CONTROL_BYTES + self.layout.table_bytes + staging.total_bytes(self.epilogue, CONSUMER_WARPS)
+        return (SHARED_BYTES - fixed) // (self.layout.operand_bytes + self.layout.scale_bytes)
+
+    @cached_property
+    def stages(self) -> int:
+        return min(self._stages_beside(self.least_staging), self.most_stages)
+
+    @cached_property
+    def staging(self) -> Staging:
+        """Whatever the stages leave lets more stores drain behind the next tile's MMAs."""
+        if self.least_staging.in_stage:
+            all_slots = CONSUMER_WARPS * (self.epilogue.slot_bytes or SLOT_BYTES)
+            return replace(self.least_staging, stores=self.layout.operand_bytes // all_slots)
+        options = (replace(self.least_staging, stores=stores) for stores in (4, 3, 2, 1))
+        return next(staging for staging in options if self._stages_beside(staging) >= self.stages)
+
+    @property
+    def epilogue_offset(self) -> int:
+        return self.stages * self.layout.operand_bytes
+
+    @property
+    def control_offset(self) -> int:
+        return self.epilogue_offset + self.staging.total_bytes(self.epilogue, CONSUMER_WARPS)
+
+    @property
+    def table_offset(self) -> int:
+        return self.control_offset + CONTROL_BYTES
+
+    @property
+    def scales_offset(self) -> int:
+        return self.table_offset + self.layout.table_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        return self.scales_offset + self.stages * self.layout.scale_bytes

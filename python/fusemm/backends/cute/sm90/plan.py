@@ -1,0 +1,78 @@
+"""Chooses Hopper's K-loop, config and tile order: a pure function of a step and the GPU."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ....formats.dtypes import FP8
+from ....formats.layouts import ROWS
+from ....program.steps import FusedStep
+from ....runtime.targets import Target
+from ..core.order import Order, band
+from ..epilogue.plan import EpiloguePlan
+from ..operands.copies import OperandPlan, scaled_along_depth
+from ..operands.product import Chosen, Product
+from ..spec import Choice
+from . import cost_model
+from .config import CONFIGS, Config
+from .k_loops.overlapped import Overlapped
+from .k_loops.promoting import Promoting
+from .k_loops.protocol import KLoop
+from .k_loops.register_weights import RegisterWeights
+from .kernel import HopperGemm
+
+_LEAST_CLAIMED_CYCLES = 200_000  # About 0.1 ms. Below that the counter's launch costs more than claiming gains.
+
+
+class Plan(NamedTuple):
+    k_loop: KLoop
+    product: Product
+    sm_count: int
+
+    def cycles(self, costs: cost_model.Costs = cost_model.COSTS) -> float:
+        return cost_model.cycles(self.k_loop, self.product, self.sm_count, costs)
+
+    @property
+    def order(self) -> Order:
+        config = self.k_loop.config
+        problem = self.product.step.problem
+        # Uneven groups make uneven tiles. A producer that gathers along the depth has no time to spare for claiming.
+        uneven = problem.kind == "ragged_rows" or (problem.kind == "ragged_depth" and not self.k_loop.spec.gathers)
+        tile_length = config.tile_m if config.walk == ROWS else config.tile_n
+        return Order(band(problem, tile_length, config.walk), uneven and self.cycles() > _LEAST_CLAIMED_CYCLES)
+
+
+def _plan(plain: Product, epilogue: EpiloguePlan, config: Config, target: Target) -> Plan:
+    if not target.clusters_at_once(config.cluster):
+        config = replace(config, cluster=1)
+    product = plain
+    if config.swapped and scaled_along_depth(plain.b.operand):
+        weights = OperandPlan.packed(plain.b.operand)
+        product = plain._replace(a=plain.a.beside(weights), b=weights)
+    spec = product.spec(epilogue)
+    k_loop: KLoop
+    if config.swapped:
+        k_loop = RegisterWeights(spec, config)
+    elif spec.a.dtype in FP8:
+        k_loop = Promoting(spec, config)
+    else:
+        k_loop = Overlapped(spec, config)
+    return Plan(k_loop, product, target.sm_count)
+
+
+def plans(step: FusedStep, target: Target) -> list[Plan]:
+    """Those that can run, from the one that the cost model thinks fastest."""
+    plain = Product.plain(step, has_tma=True)
+    for epilogue in EpiloguePlan.of(step).ever_smaller():
+        candidates = (_plan(plain, epilogue, config, target) for config in CONFIGS)
+        if legal := [plan for plan in candidates if not plan.k_loop.unsupported_reason()]:
+            break
+    return sorted(legal, key=Plan.cycles)
+
+
+def choose(step: FusedStep, target: Target, wanted: Choice | None) -> Chosen:
+    if wanted and isinstance(wanted.config, Config):
+        plan = _plan(Product.plain(step, has_tma=True), EpiloguePlan.of(step), wanted.config, target)
+        if not plan.k_loop.unsupported_reason():
+            return Chosen(HopperGemm(plan.k_loop), plan.product, wanted.order or plan.order)
+    best = plans(step, target)[0]
+    return Chosen(HopperGemm(best.k_loop), best.product, best.order)
