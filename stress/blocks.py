@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+from fusemm.backends.cute.mainloops import CONFIGS
 from fusemm.runtime.device import Facts
 from fusemm.runtime.targets import ARCHITECTURES, Target
 from fusemm.tools.examples import CALLS, EXAMPLES, on_host
@@ -32,7 +33,7 @@ class Block(NamedTuple):
 
 def settings(gpu: Facts) -> list[Setting]:
     """Every config that this GPU can be made to use."""
-    return [Setting(name, config) for name in ARCHITECTURES[gpu.arch].mainloops for config in configs.get(name, ())]
+    return [Setting(name, config) for name in ARCHITECTURES[gpu.arch].mainloops for config in CONFIGS[name]]
 
 
 def has_offsets(label: str) -> bool:
