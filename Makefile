@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The build of torch that the tests install. Set TORCH=torch for the newest.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint bench stress
+.PHONY: demo test lint docs bench stress
 
 # Without a GPU the demo needs no framework. With one, it needs a framework to hold the arrays.
 demo: .venv/.package
@@ -17,6 +17,11 @@ lint: .venv/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Rewrites the pages that are generated.
+docs: .venv/.development
+	$(BIN)/python -m devtools.reference
+	$(BIN)/python -m benchmarks.publish
 
 bench: .venv/.development
 	$(BIN)/pip install --quiet quack-kernels==0.6.5 "jax[cuda13]" cupy-cuda13x

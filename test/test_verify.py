@@ -17,6 +17,7 @@ from fusemm.runtime.targets import Target
 from fusemm.tools import comparison, examples, verify
 from fusemm.tools.bounds import bounds_of, disagreement, disagreements
 from fusemm.tools.examples import EXAMPLES, on_host
+from fusemm.tools.guarded import GUARD_BYTES
 from fusemm.tools.precompile import launches_of
 
 B200, H100 = device.Facts("NVIDIA B200", (10, 0), 148), device.Facts("NVIDIA H100", (9, 0), 132)
@@ -113,7 +114,7 @@ def test_tiny_examples_allocate_far_less_than_128_kib(monkeypatch):
         for label in EXAMPLES:
             if label.endswith("@tiny"):
                 gpu.adapter.run(EXAMPLES[label])
-    assert len(gpu.sizes) > 200 and max(gpu.sizes) <= 64 * 1024
+    assert len(gpu.sizes) > 200 and max(gpu.sizes) <= 32 * 1024 + 2 * GUARD_BYTES
 
 
 def test_the_bounds_are_tight():

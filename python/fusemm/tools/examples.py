@@ -50,8 +50,9 @@ def _operands(inputs: Any, experts: int, sizes: Sizes) -> dict[str, Any]:
     b = _normal(experts, sizes.n, sizes.k, dtype=F32, scale=sizes.k**-0.5)
     if inputs not in BLOCK_SCALED:
         return {"a_tensor": a.astype(inputs).transpose(1, 2, 0), "b_tensor": b.astype(inputs).transpose(1, 2, 0)}
-    tokens = fusemm.quantize(a, inputs)
-    weights = fusemm.quantize(b, inputs)
+    options: dict[str, Any] = {"norm_const": 1.0} if inputs == "nvfp4" else {}  # A fusion takes no tensor scale.
+    tokens = fusemm.quantize(a, inputs, **options)
+    weights = fusemm.quantize(b, inputs, **options)
     return {
         "a_tensor": tokens.data,
         "b_tensor": weights.data,
