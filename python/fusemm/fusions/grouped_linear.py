@@ -267,7 +267,7 @@ def grouped_gemm_quant_wrapper_sm100(
         d_tensor: `(M, N, 1)`. With FP8 inputs, an FP8 or FP4 one is quantised along its rows.
         d_col_tensor: `d` quantised along its columns, if `d` is quantised.
         amax_tensor: `(L, 1)`, each expert's largest magnitude of `d`, for block-scaled inputs and a 16-bit `d`.
-        sfd_row_tensor, sfd_col_tensor: The scales of those two, if they are quantised.
+        sfd_row_tensor, sfd_col_tensor: The scales of `d` and `d_col`, if they are quantised.
     """
     return QUANT.wrap(locals())
 
