@@ -4,6 +4,7 @@ torch has spellings of its own, and every other library is taken to follow NumPy
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,15 @@ def is_traced(array: Array) -> bool:
 
         return isinstance(array, jax.core.Tracer)
     return False
+
+
+def counting_writes(like: Array) -> AbstractContextManager[Any]:
+    """A context in which new torch tensors get a version counter, which those of inference mode lack."""
+    if not is_torch(like) or is_traced(like):
+        return nullcontext()
+    import torch
+
+    return torch.inference_mode(False)
 
 
 def device_of(array: Array) -> Any:

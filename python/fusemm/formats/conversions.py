@@ -139,6 +139,13 @@ def folded_scales(stored: Arrays) -> Array:
     return arrays.cast(arrays.cast(scales, F32) * factors, arrays.dtype_of(scales))
 
 
+def was_written(folded: Array, stored: Arrays) -> bool:
+    """Whether a NumPy or torch result of `folded_scales` was changed in place. It never waits for a device."""
+    if arrays.is_torch(folded):
+        return not arrays.is_traced(folded) and folded._version > 0
+    return folded.tobytes() != folded_scales(stored).tobytes()
+
+
 def values_for_fusions(values: Array, format: Format) -> Array:
     """`(N, K, E)`. JAX has no strides, and so keeps a matrix or a stack of several as it is."""
     values = arrays.reinterpret(values, format.values)

@@ -5,11 +5,20 @@ from typing import Any
 import ml_dtypes  # noqa: F401  Teaches numpy.dtype the narrow names.
 import numpy as np
 
-F16, BF16, F32, F64 = "float16", "bfloat16", "float32", "float64"
-E4M3, E5M2, E8M0, FP4 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn"
+F16 = "float16"
+BF16 = "bfloat16"
+F32 = "float32"
+F64 = "float64"
+E4M3 = "float8_e4m3fn"
+E5M2 = "float8_e5m2"
+E8M0 = "float8_e8m0fnu"
+FP4 = "float4_e2m1fn"
 E5M3 = "float8_e5m3"  # Unsigned scales. No array library has this type, so it travels in E4M3 storage.
 U4 = "uint4"  # Codes of 0 to 15, two a byte like FP4. They travel in uint8 storage.
-U8, I8, I32, I64 = "uint8", "int8", "int32", "int64"
+U8 = "uint8"
+I8 = "int8"
+I32 = "int32"
+I64 = "int64"
 
 HALF = (BF16, F16)
 WIDE = (BF16, F16, F32)
@@ -30,9 +39,13 @@ CUTLASS_NAMES = {
     E8M0: "Float8E8M0FNU",
     FP4: "Float4E2M1FN",
 }
-BITS = {F16: 16, BF16: 16, F32: 32, F64: 64, I32: 32, I64: 64, FP4: 4, U4: 4} | dict.fromkeys(
-    (U8, I8, "bool", E4M3, E5M2, E8M0, E5M3), 8
-)
+BITS = {
+    **dict.fromkeys((FP4, U4), 4),
+    **dict.fromkeys((U8, I8, "bool", E4M3, E5M2, E8M0, E5M3), 8),
+    **dict.fromkeys((F16, BF16), 16),
+    **dict.fromkeys((F32, I32), 32),
+    **dict.fromkeys((F64, I64), 64),
+}
 # Conversions to these types saturate.
 LARGEST = {E4M3: 448.0, E5M2: 57344.0, FP4: 6.0, E5M3: 114688.0}
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -59,4 +72,5 @@ def dtype_name(dtype: Any) -> str | None:
 
 
 def byte_size(dtype: str, count: int) -> int:
+    """Of that many elements, packed."""
     return (count * BITS[dtype] + 7) // 8

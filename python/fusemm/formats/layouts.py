@@ -6,7 +6,8 @@ The formulas use only operators, so the host runs them on NumPy index arrays and
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-ROWS, COLUMNS = 0, 1
+ROWS = 0
+COLUMNS = 1
 
 # An atom holds the scales of 128 rows by 4 blocks, a byte each.
 ATOM_ROWS = 128
@@ -29,10 +30,12 @@ class Position(NamedTuple):
 
 
 def ceil_div(a: Any, b: Any) -> Any:
+    """`a / b`, rounded up."""
     return (a + (b - 1)) // b
 
 
 def round_up(a: int, b: int) -> int:
+    """The least multiple of `b` that is not below `a`."""
     return ceil_div(a, b) * b
 
 
@@ -42,12 +45,14 @@ def atom_counts(rows: int, depth: int, block: int) -> tuple[int, int]:
 
 
 def _divide(index: Any, size: int) -> Any:
+    """By a shift where that will do: the division of a signed register takes several instructions."""
     if size & (size - 1):
         return index // size
     return index >> (size.bit_length() - 1)
 
 
 def _within_atom(row: Any, block: Any) -> Any:
+    """The byte at (row % 32, row // 32, block) of `ATOM_SHAPE`. Both indices wrap around."""
     return (row & 31) * 16 + ((row >> 5) & 3) * 4 + (block & 3)
 
 
@@ -63,9 +68,11 @@ class Layout:
         return self.block[ROWS]
 
     def transposed(self) -> "Layout":
+        """The layout of the same memory, seen with rows and columns swapped."""
         return replace(self, block=self.block[::-1])
 
     def offset(self, at: Position, strides: Any) -> Any:
+        """In elements from the start of the buffer. `strides` are down, across, and to the next group."""
         rows, columns = self.block
         return _divide(at.row, rows) * strides[0] + _divide(at.column, columns) * strides[1] + at.group * strides[2]
 
@@ -114,10 +121,11 @@ class Atoms(Layout):
     """Scale-factor atoms. The strides step from atom to atom: down, across, and to the next group."""
 
     def offset(self, at: Position, strides: Any) -> Any:
-        row, column = _divide(at.row, self.block[ROWS]), _divide(at.column, self.block[COLUMNS])
+        row = _divide(at.row, self.block[ROWS])
+        column = _divide(at.column, self.block[COLUMNS])
         if self.block[ROWS] == 1:
             atom = (row >> 7) * strides[0] + (column >> 2) * strides[1] + _within_atom(row, column)
-        else:
+        else:  # Transposed: an atom is 4 blocks of rows by 128 columns.
             atom = (row >> 2) * strides[0] + (column >> 7) * strides[1] + _within_atom(column, row)
         return atom + at.group * strides[2]
 
@@ -132,7 +140,8 @@ class GroupAtoms(Layout):
 
     def offset(self, at: Position, strides: Any) -> Any:
         span = self.group_multiple
-        block, atoms = _divide(at.row - at.group_start, self.block[ROWS]), _divide(at.group_rows + (span - 1), span)
+        block = _divide(at.row - at.group_start, self.block[ROWS])
+        atoms = _divide(at.group_rows + (span - 1), span)  # Along the group's rows.
         first = _divide(at.group_start, span) * ATOM_BLOCKS * strides[0]
         return first + self._within_group(at.column, block, atoms, strides)
 

@@ -30,6 +30,7 @@ class QuantizedTensor:
     encoding: Encoding
     _arrays: dict[str, Array]
     _for_fusions: dict[str, Array]  # `data` and `scales`, once they were asked for.
+    _folded: Array | None = None  # The copy that `scales` is a view of, until somebody writes into it.
 
     def __init__(self, data: Array, scales: Array, format: FormatName, shape: Shape, norm_const: float = 1.0) -> None:
         if not format_named(format).scale.in_atoms:
@@ -91,6 +92,11 @@ class QuantizedTensor:
 
     def stored(self) -> dict[str, Array]:
         """The arrays as the kernels read them, by the name of the part. In a stack, each has the experts first."""
+        if self._folded is not None and conversions.was_written(self._folded, self._arrays):
+            # The caller has changed `scales`, so the weight is what that copy says from here on.
+            ones = arrays.full(self._folded, tuple(self._arrays["tensor_scale"].shape), 1.0)
+            self._arrays = {**self._arrays, "scales": self._folded, "tensor_scale": ones}
+            self._folded = None
         return self._arrays
 
     @property
@@ -141,8 +147,8 @@ class QuantizedTensor:
     def scales(self) -> Array:
         """The scales, for the MX formats and NVFP4 as the fusions take them. It shares the stored memory.
 
-        A tensor scale that `quantize` chose is folded in, which makes a copy on first use. One that was given to
-        `from_parts` is not: it is the fusion's `alpha`.
+        A tensor scale that `quantize` chose is folded in, which makes a copy on first use; writing into that copy
+        still changes the weight. A tensor scale that was given to `from_parts` is not: it is the fusion's `alpha`.
         """
         scales = self._arrays["scales"]
         if not FORMATS[self.format].scale.in_atoms or not hasattr(scales, "reshape"):
@@ -150,9 +156,13 @@ class QuantizedTensor:
         return self._kept("scales", self._scales_for_fusions)
 
     def _scales_for_fusions(self) -> Array:
-        if self.encoding.folds_tensor_scale:
-            return conversions.scales_for_fusions(conversions.folded_scales(self._arrays))
-        return conversions.scales_for_fusions(self._arrays["scales"])
+        if not self.encoding.folds_tensor_scale:
+            return conversions.scales_for_fusions(self._arrays["scales"])
+        with arrays.counting_writes(self._arrays["scales"]):
+            folded = conversions.folded_scales(self._arrays)
+        if not arrays.is_traced(folded) and arrays.library_of(folded) in ("numpy", "torch"):
+            self._folded = folded
+        return conversions.scales_for_fusions(folded)
 
     def _kept(self, name: str, make: Callable[[], Array]) -> Array:
         """Made once, since callers hold on to its address and ask for it on every call."""

@@ -11,6 +11,8 @@ from ..formula.record import Formula, Pairing
 Kind = Literal["dense", "ragged_rows", "ragged_depth"]
 Triple = tuple[int, int, int]
 
+_VECTOR_BITS = 128
+
 
 @dataclass(frozen=True)
 class View:
@@ -25,19 +27,18 @@ class View:
     aligned: bool = True  # The first element lies on a 16-byte boundary.
 
     def transposed(self) -> "View":
-        (rows, columns, groups), (down, across, between) = self.shape, self.strides
+        """The same memory, with rows and columns swapped."""
+        rows, columns, groups = self.shape
+        down, across, between = self.strides
         layout = self.layout.transposed()
         return replace(self, shape=(columns, rows, groups), strides=(across, down, between), layout=layout)
 
     def vectorizes(self, axis: int) -> bool:
         """Whether every line along `axis` is contiguous and starts on a 16-byte boundary."""
+        has_lines = self.layout == STRIDED or (isinstance(self.layout, Periodic) and axis == COLUMNS)
         others = [stride for other, stride in enumerate(self.strides) if other != axis]
-        return (
-            (self.layout == STRIDED or (isinstance(self.layout, Periodic) and axis == COLUMNS))
-            and self.aligned
-            and self.strides[axis] == 1
-            and all(stride >= 0 and stride * BITS[self.dtype] % 128 == 0 for stride in others)
-        )
+        lines_stay_aligned = all(stride >= 0 and stride * BITS[self.dtype] % _VECTOR_BITS == 0 for stride in others)
+        return has_lines and self.strides[axis] == 1 and self.aligned and lines_stay_aligned
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Operand:
         return {name: view for name, view in views.items() if view}
 
     def transposed(self) -> "Operand":
+        """With its depth for rows, as the gradient of a product's other side needs it."""
         assert self.second_half is None, "halves cannot lie along the depth"
         turned: dict[str, Any] = {name: view.transposed() for name, view in self.parts.items()}
         return replace(self, **turned)
@@ -105,9 +107,12 @@ class FusedStep:
     @property
     def reach(self) -> int:
         """The columns to visit: scale tensors have padding to clear past the problem's last one."""
-        stores = [(self.views[sink.tensor], sink.part) for sink in self.formula.sinks if sink.kind == "store"]
-        widths = [view.shape[1] // (1 if part.pairing == "single" else 2) for view, part in stores]
-        return max([self.problem.columns, *widths])
+        reach = self.problem.columns
+        for sink in self.formula.sinks:
+            if sink.kind == "store":
+                width = self.views[sink.tensor].shape[COLUMNS]
+                reach = max(reach, width if sink.part.pairing == "single" else width // 2)
+        return reach
 
 
 @dataclass(frozen=True)
@@ -185,7 +190,9 @@ class Buffer(NamedTuple):
 
     @property
     def strides(self) -> tuple[int, ...]:
-        strides, step = [0] * len(self.shape), 1
+        """In elements."""
+        strides = [0] * len(self.shape)
+        step = 1
         for axis in reversed(self.order):
             strides[axis] = step
             step *= max(self.shape[axis], 1)
@@ -194,6 +201,8 @@ class Buffer(NamedTuple):
 
 @dataclass
 class Program:
+    """The steps of one call in order, and the buffers that they name."""
+
     steps: list[Step] = field(default_factory=list)
     given: list[str] = field(default_factory=list)  # The caller's arrays that it uses, outputs included.
     allocations: dict[str, Buffer] = field(default_factory=dict)
