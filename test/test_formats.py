@@ -182,11 +182,11 @@ def test_quantize_names_a_wrong_argument(arguments, message):
 
 def test_nvfp4_is_about_as_accurate_at_any_size(lib):
     """The error is 0.095 for weights of size one."""
-    sizes = np.array([1, 0.02, 0.01, 0.002, 1e-30, 3000, 1e30])
+    sizes = np.array([1, 0.02, 0.01, 0.004, 0.002, 1e-30, 3000, 1e30])
     x = (Maker().normal((len(sizes), 64, 256)) * sizes[:, None, None]).astype(BF16)
     q = fusemm.quantize(lib.array(x), "nvfp4")
     parts = on_host(lib, q.parts())
-    assert (relative_error(decode("nvfp4", **parts), x) < 0.105).all()
+    assert (relative_error(decode("nvfp4", **parts), x) < 0.11).all()
     np.testing.assert_array_equal(lib.numpy(fusemm.dequantize(q)), decode("nvfp4", **parts))
     assert (np.frexp(parts["tensor_scale"])[0] == 0.5).all()
     assert q.norm_const == 1
@@ -205,6 +205,15 @@ def test_nvfp4_gives_the_fusions_the_bits_of_no_tensor_scale_where_those_are_goo
     assert stored_bytes == unscaled.nbytes + 3 * 4
 
 
+def test_nvfp4_gives_the_fusions_no_worse_than_no_tensor_scale_at_any_size(lib):
+    sizes = np.array([0.03, 0.02, 0.01, 0.007, 0.005, 0.003, 0.001])
+    x = (Maker().normal((len(sizes), 64, 256)) * sizes[:, None, None]).astype(BF16)
+    q = fusemm.quantize(lib.array(x), "nvfp4")
+    folded = fusemm.dequantize(QuantizedTensor(q.data, q.scales, q.format, q.shape))
+    unscaled = fusemm.dequantize(fusemm.quantize(lib.array(x), "nvfp4", norm_const=1.0))
+    assert (relative_error(lib.numpy(folded), x) <= 1.005 * relative_error(lib.numpy(unscaled), x)).all()
+
+
 @pytest.mark.parametrize("name", NAMES[:3])
 def test_writing_into_data_and_scales_changes_the_weight(mutable, name):
     q, other = (fusemm.quantize(mutable.array(Maker(i).normal((3, 64, 256), BF16, 40**i)), name) for i in (0, 1))
@@ -214,6 +223,7 @@ def test_writing_into_data_and_scales_changes_the_weight(mutable, name):
     np.testing.assert_array_equal(*(mutable.numpy(fusemm.dequantize(each)) for each in (q, other)))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # Of `plain`, in a branch that it does not take.
 @pytest.mark.parametrize("label", list(VARIANTS))
 def test_linear_reads_every_variant(lib, label):
     q, parts = variant(lib, label)

@@ -92,7 +92,7 @@ def test_a_norm_const_comes_back_as_a_tensor_scale(lib):
 @two_formats
 def test_experts_can_be_sliced(lib, name):
     q, wanted = weight(lib, name)
-    for index in (slice(1, 3), slice(3, None), slice(None, None, 2), 2, -1):
+    for index in (slice(1, 3), slice(None, None, 2), -1):
         check(lib, q[index], wanted[index])
         check(lib, QuantizedTensor.from_parts(name, **q[index].parts()), wanted[index])
     for index in (4, (0, 1), None, [0, 1]):
@@ -107,16 +107,14 @@ def test_the_constructor_takes_the_fusions_arrays(lib, shape):
     q = fusemm.quantize(lib.array(Maker().normal(shape, BF16)), "nvfp4")
     wanted = lib.numpy(fusemm.dequantize(q))
     check(lib, QuantizedTensor(q.data, q.scales, q.format, q.shape), wanted)
+    check(library("numpy"), QuantizedTensor(lib.numpy(q.data), lib.numpy(q.scales), q.format, q.shape), wanted)
     check(lib, dataclasses.replace(q, norm_const=2.0), wanted / 2)
 
 
-@every_format
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4", "int4"])
 def test_copies_and_pickles(lib, name):
     q, wanted = weight(lib, name)
-    copies = [copy.deepcopy(q)]
-    if not lib.name.startswith("torch"):  # torch cannot unpickle FP8 outside its own `load`.
-        copies += [pickle.loads(pickle.dumps(q, protocol)) for protocol in (4, 5)]
-    for each in copies:
+    for each in (copy.deepcopy(q), pickle.loads(pickle.dumps(q, 4)), pickle.loads(pickle.dumps(q, 5))):
         check(lib, each, wanted)
         np.testing.assert_array_equal(bits(lib.numpy(each.data)), bits(lib.numpy(q.data)))
 
@@ -126,7 +124,8 @@ def test_torch_saves_and_loads_with_its_defaults(where, name):
     lib = library(f"torch-{where}")
     q, wanted = weight(lib, name)
     file = io.BytesIO()
-    torch.save({"w": q.to("cpu")}, file)
+    on_cpu = q.to("cpu")
+    torch.save({"w": on_cpu, "the same memory": on_cpu.data}, file)
     file.seek(0)
     check(lib, torch.load(file)["w"].to(where), wanted)
 

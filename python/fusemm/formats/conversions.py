@@ -170,9 +170,8 @@ def from_fusions(encoding: Encoding, data: Array, scales: Array, shape: Shape) -
     values = arrays.packed_as_bytes(data)
     if values.ndim == 2:
         values = values[None]
-    elif values.ndim == 3:
-        experts_first = arrays.library_of(values) == "jax" and tuple(values.shape) in wanted["values"].shapes
-        values = values if experts_first else arrays.permute(values, (2, 0, 1))
+    elif values.ndim == 3 and not _has_experts_first(values, wanted["values"]):
+        values = arrays.permute(values, (2, 0, 1))
     if scales.ndim == len(ATOM_VIEW) and not _is_contiguous_form(scales, wanted["scales"]):
         scales = arrays.permute(scales, ATOM_VIEW_INVERSE)
     owner = f"{encoding.format!r} of shape {shape}, with the experts put first"
@@ -181,6 +180,14 @@ def from_fusions(encoding: Encoding, data: Array, scales: Array, shape: Shape) -
     if len(shape) == 2:
         return {"values": values[0], "scales": scales[0]}
     return {"values": values, "scales": scales}
+
+
+def _has_experts_first(values: Array, wanted: Part) -> bool:
+    """JAX's spelling, which NumPy arrays also have after `jax.device_get`. For a cube, the library decides."""
+    first, second, third = values.shape
+    if (first, second, third) not in wanted.shapes:
+        return False
+    return arrays.library_of(values) == "jax" or (third, first, second) not in wanted.shapes
 
 
 def _is_contiguous_form(scales: Array, wanted: Part) -> bool:

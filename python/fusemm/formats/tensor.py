@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from .._optional import when_imported
 from .._typing import Array, FormatName
 from . import arrays, conversions, trees
+from .dtypes import U8
 from .format import FORMATS, Encoding, Shape, format_named
 
 _STATE_VERSION = 2  # Of a pickle. Version 1 has no number, and holds the constructor's arguments.
@@ -201,14 +202,23 @@ class QuantizedTensor:
 
     def __getstate__(self) -> dict[str, Any]:
         """Only arrays and built-in types, which `torch.load` takes with its defaults."""
-        return {"version": _STATE_VERSION, "encoding": self.encoding._asdict(), "arrays": dict(self.stored())}
+        saved = dict(self.stored())
+        dtypes = {}
+        for name, array in self.stored().items():
+            # `pickle.load` fails on torch's FP8 tensors, so they travel as bytes.
+            if arrays.is_torch(array) and arrays.dtype_of(array).startswith("float8"):
+                dtypes[name] = arrays.dtype_of(array)
+                saved[name] = arrays.reinterpret(array, U8)
+        return {"version": _STATE_VERSION, "encoding": self.encoding._asdict(), "arrays": saved, "dtypes": dtypes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         version = state.get("version", 1)
         if version == 1:
             saved = QuantizedTensor(**state)
         elif version == _STATE_VERSION:
-            saved = self.from_stored(Encoding(**state["encoding"]), state["arrays"])
+            stored = state["arrays"]
+            retyped = {name: arrays.reinterpret(stored[name], dtype) for name, dtype in state["dtypes"].items()}
+            saved = self.from_stored(Encoding(**state["encoding"]), stored | retyped)
         else:
             raise ValueError(f"this QuantizedTensor was saved in version {version} of the format: upgrade fusemm")
         format_named(saved.format)

@@ -4,14 +4,15 @@ Those that look at neighbours need an input that is zero outside the problem.
 """
 
 from ..formats.dtypes import E4M3, E5M2, E8M0, FLOAT32_MAX, FP4, LARGEST, U4
-from .values import Operand, Value, block_max, index_bit, maximum, minimum, round_to, swap, where
+from .values import Operand, Value, block_max, clamp, index_bit, maximum, minimum, round_to, swap, where
 
 HADAMARD_SIZE = 16
 # What a block's largest magnitude is scaled to. For E5M2 cuDNN frontend leaves headroom; for wide types it is 1.
 _TARGETS = {E4M3: 448.0, E5M2: 128.0, FP4: 6.0, U4: 7.0}
 _SMALLEST_NORMAL = 2.0**-126  # Of float32. XLA flushes anything smaller to zero.
-# E4M3's smallest numbers are multiples of 2^-9. A scale of 2.5 such steps or more is rounded by at most a sixth.
-_SMALLEST_FINE_SCALE = 2.5 * 2.0**-9
+_E4M3_STEP = 2.0**-9  # Its smallest numbers are the multiples of this.
+# A scale may fall this far short of the ideal one. The largest value, cut from 7 to FP4's 6, is then only rounded.
+_LEAST_SCALE_RATIO = 6 / 7
 
 
 def quantize(y: Value, dtype: str, scale_dtype: str, axis: int, size: int, norm: Operand = 1.0) -> tuple[Value, Value]:
@@ -32,16 +33,38 @@ def tensor_scale_for(largest: Value, dtype: str) -> Value:
 def quantize_with_tensor_scale(y: Value, dtype: str, axis: int, size: int, tensor_scale: Value) -> tuple[Value, Value]:
     """Values and E4M3 scales such that `y` is about `value * scale * tensor_scale`, for a power of two.
 
-    The fusions take no tensor scale, and get `scale * tensor_scale` in E4M3. So wherever E4M3 holds a block's scale
-    well by itself, that rounding is the one used: the product is then exact, and the block is as `quantize` makes it.
+    The fusions take no tensor scale, and get `scale * tensor_scale` rounded to E4M3. So the values must suit that
+    *bare* scale too, wherever there is one. Blocks are of three kinds:
+
+    - E4M3 holds the scale well. The block is exactly what `quantize` makes of it.
+    - The scale is among E4M3's smallest, which lie far apart. The values are rounded for a bare scale, and the stored
+      one is then fitted to them, within what still rounds to the bare one.
+    - E4M3 cannot hold the scale. Only the stored one counts.
     """
     ideal = block_max(abs(y), axis, size) * (1.0 / _TARGETS[dtype])
-    fits_alone = (ideal > _SMALLEST_FINE_SCALE) & (ideal <= LARGEST[E4M3])
-    chosen = where(fits_alone, round_to(ideal, E4M3), ideal)
+    has_bare_scale = (ideal > 0.5 * _E4M3_STEP) & (ideal <= LARGEST[E4M3])
+    is_coarse = has_bare_scale & (ideal <= 2.5 * _E4M3_STEP)
+    rounded_up = ideal * _LEAST_SCALE_RATIO + 0.5 * _E4M3_STEP
+    bare = round_to(where(is_coarse, rounded_up, ideal), E4M3)
+
     inverse = 1.0 / tensor_scale
     nan_unless_finite = ideal - ideal  # E4M3 would saturate, and pass infinity off as a number.
-    scale = round_to(chosen * inverse + nan_unless_finite, E4M3)
-    return y * inverse * minimum(1.0 / scale, FLOAT32_MAX), scale
+    scale = round_to(where(has_bare_scale, bare, ideal) * inverse + nan_unless_finite, E4M3)
+    scaled = y * inverse
+    values = round_to(scaled * minimum(1.0 / scale, FLOAT32_MAX), dtype)
+
+    least_squares = _block_sum(values * scaled, axis, size) / _block_sum(values * values, axis, size)
+    leeway = 0.25 * _E4M3_STEP * inverse
+    return values, where(is_coarse, clamp(least_squares, scale - leeway, scale + leeway), scale)
+
+
+def _block_sum(x: Value, axis: int, size: int) -> Value:
+    """At every element of each block, of at most 16."""
+    distance = 1
+    while distance < size:
+        x = x + swap(x, axis, distance)
+        distance *= 2
+    return x
 
 
 def scale_for(largest: Value, dtype: str) -> Value:
