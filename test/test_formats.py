@@ -23,6 +23,9 @@ from fusemm.program.epilogue import Epilogue
 from fusemm.program.quantized import as_arguments, read_quantized
 from fusemm.program.steps import Problem
 
+# `plain` multiplies infinity by zero, in a branch that it does not take.
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning:plain")
+
 # Both axes end inside a block of every format but NVFP4, and the second half of N starts inside one.
 SHAPE = (3, 200, 720)
 VARIANTS = {
@@ -223,7 +226,6 @@ def test_writing_into_data_and_scales_changes_the_weight(mutable, name):
     np.testing.assert_array_equal(*(mutable.numpy(fusemm.dequantize(each)) for each in (q, other)))
 
 
-@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # Of `plain`, in a branch that it does not take.
 @pytest.mark.parametrize("label", list(VARIANTS))
 def test_linear_reads_every_variant(lib, label):
     q, parts = variant(lib, label)

@@ -96,7 +96,7 @@ def _quantize_into_atoms(call: Call, x: View, result: Operand) -> None:
     else:
         norm_const = e.scalar("norm_const", 1.0, positive=True)
         codes, scales = blocks.quantize(values, dtype, result.scales.dtype, COLUMNS, block_size, norm_const)
-    e.store(result.values, codes + result.zero_point)
+    e.store(result.values, blocks.with_zero_point(codes, result.zero_point))
     e.store(replace(result.scales, shape=(rows, padded_depth(depth, block_size), groups)), scales)
     e.finish()
 
@@ -115,7 +115,8 @@ def _quantize_in_passes(call: Call, x: View, result: Operand, encoding: Encoding
     e.finish()
 
     e = _elementwise(call, x.shape)
-    e.store(result.values, blocks.encode(e.load(x), e.load(result.scales), result.zero_point))
+    codes = blocks.scaled_down(e.load(x), e.load(result.scales))
+    e.store(result.values, blocks.with_zero_point(codes, result.zero_point))
     e.finish()
 
 

@@ -72,9 +72,14 @@ def scale_for(largest: Value, dtype: str) -> Value:
     return largest / _TARGETS.get(dtype, 1.0)
 
 
-def encode(y: Value, scale: Value, zero_point: Operand = 0.0) -> Value:
-    """The value to store, given its block's scale as that was stored. A block of zeros has a scale of zero."""
-    return y / where(scale <= 0.0, 1.0, scale) + zero_point
+def scaled_down(y: Value, scale: Value) -> Value:
+    """`y` in units of its block's scale, as that was stored. A block of zeros has a scale of zero."""
+    return y / where(scale <= 0.0, 1.0, scale)
+
+
+def with_zero_point(value: Value, zero_point: int) -> Value:
+    """The code to store. Signed types have no zero point, and keep their -0."""
+    return value + zero_point if zero_point else value
 
 
 def decode(value: Value, zero_point: Operand, *scales: Value) -> Value:
