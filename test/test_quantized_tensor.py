@@ -207,6 +207,16 @@ def test_torch_compiles_its_methods_in_one_graph(name):
     check(lib, rebuilt, wanted[1:])
 
 
+def test_quantize_and_dequantize_compile_in_one_graph():
+    def round_trips(w):
+        return [fusemm.dequantize(fusemm.quantize(w, name)) for name in NAMES]
+
+    w = torch.from_numpy(Maker().normal((2, 48, 160), F32))
+    compiled = torch.compile(round_trips, fullgraph=True, backend="aot_eager")
+    for found, wanted in zip(compiled(w), round_trips(w), strict=True):
+        assert torch.equal(found, wanted)
+
+
 @pytest.mark.gpu
 @two_formats
 def test_a_cuda_graph_quantises_and_multiplies(name):
