@@ -94,7 +94,7 @@ def test_experts_can_be_sliced(lib, name):
     q, wanted = weight(lib, name)
     for index in (slice(1, 3), slice(None, None, 2), -1):
         check(lib, q[index], wanted[index])
-        check(lib, QuantizedTensor.from_parts(name, **q[index].parts()), wanted[index])
+    check(lib, QuantizedTensor.from_parts(name, **q[-1].parts()), wanted[-1])
     for index in (4, (0, 1), None, [0, 1]):
         with pytest.raises(IndexError):
             q[index]

@@ -53,9 +53,10 @@ def quantize_with_tensor_scale(y: Value, dtype: str, axis: int, size: int, tenso
     scaled = y * inverse
     values = round_to(scaled * minimum(1.0 / scale, FLOAT32_MAX), dtype)
 
-    least_squares = _block_sum(values * scaled, axis, size) / _block_sum(values * values, axis, size)
-    leeway = 0.25 * _E4M3_STEP * inverse
-    return values, where(is_coarse, clamp(least_squares, scale - leeway, scale + leeway), scale)
+    squares = maximum(_block_sum(values * values, axis, size), _SMALLEST_NORMAL)  # Or a block of zeros would be NaN.
+    least_squares = _block_sum(values * scaled, axis, size) / squares
+    leeway = where(is_coarse, 0.25 * _E4M3_STEP, 0.0) * inverse
+    return values, clamp(least_squares, scale - leeway, scale + leeway)
 
 
 def _block_sum(x: Value, axis: int, size: int) -> Value:
