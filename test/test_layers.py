@@ -1,7 +1,10 @@
 """`linear`, `mlp` and `moe`, forward and backward, against plain torch autograd and plain JAX."""
 
+import doctest
+import inspect
 import re
 import types
+from operator import attrgetter
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +16,7 @@ from cases import Maker
 from libraries import bits, library
 from oracle import BF16, F32
 from plain import INTEGERS, assert_close
+from processes import ROOT
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusemm
@@ -263,3 +267,40 @@ def test_jax_differentiates_through_scan_and_vmap(where):
     for mapped in (jax.vmap(lambda xs: loss(weights, *xs)), lambda xs: jax.lax.map(lambda xs: loss(weights, *xs), xs)):
         found = jax.jit(jax.grad(lambda x, mapped=mapped: mapped((x, *batch[1:])).sum()))(batch[0])
         np.testing.assert_equal(bits(np.asarray(found)), bits(np.asarray(wanted)))
+
+
+@pytest.mark.parametrize(
+    ("up", "down", "weight", "incoming"),
+    [(2.0**8, 2.0**-10, 2.0**4, 2.0**-6), (2.0**-14, 2.0**10, 2.0**-16, 2.0**10)],
+    ids=["overflow", "underflow"],
+)
+def test_fp16_moe_keeps_the_range_of_the_plain_formula(framework, up, down, weight, incoming):
+    """The activation times the router's weight lies outside fp16, and nothing that the formula forms does."""
+    arrays = {name: np.full((1, 16, 16), value, np.float16) for name, value in (("w_up", up), ("w_down", down))}
+    arrays |= {"x": np.ones((1, 16), np.float16), "expert_weights": np.full((1, 1), weight, F32)}
+    given = {name: framework.array(x) for name, x in (arrays | {"expert_ids": np.zeros((1, 1), np.int32)}).items()}
+    w_down, dy = given.pop("w_down"), framework.array(np.full((1, 16), incoming, np.float16))
+
+    def layer(w_down):
+        return fusemm.moe(**given, w_down=w_down, activation="relu")
+
+    y, pullback = (jax.vjp if framework.functional else torch.func.vjp)(layer, w_down)
+    assert (framework.numpy(y) == 16 * up * 16 * down * weight).all()
+    assert (framework.numpy(pullback(dy)[0]) == 16 * up * weight * incoming).all()
+
+
+def test_the_signatures_in_the_docs_are_the_real_ones():
+    text = (ROOT / "docs/layers.md").read_text()
+    shown = re.findall(r"fusemm\.([\w.]*(?:linear|mlp|moe|grouped_mm|ragged_dot))\(([^)]*)\)", text)
+    assert len(shown) == 5
+    for path, listed in shown:
+        real = inspect.signature(attrgetter(path)(fusemm)).parameters.values()
+        documented = inspect.signature(eval(f"lambda {' '.join(listed.split())}: None")).parameters.values()
+        assert list(documented) == [parameter.replace(annotation=parameter.empty) for parameter in real], path
+
+
+@pytest.mark.parametrize("name", ["linear", "mlp", "moe", "Activation", "torch.grouped_mm"])
+def test_the_example_in_a_docstring_runs(name):
+    example = doctest.DocTestParser().get_doctest(attrgetter(name)(fusemm).__doc__, {}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed

@@ -173,7 +173,7 @@ def quantize(
             raise ValueError(f"norm_const must be None for {format!r}, whose scales need none; got {norm_const!r}")
         if not isinstance(norm_const, Real):
             raise ValueError(f"norm_const must be a Python number, got {norm_const!r}")
-    shape = getattr(x, "shape", None)  # What has none is refused below.
+    shape = None if getattr(x, "is_nested", False) else getattr(x, "shape", None)  # What has none is refused below.
     encoding = Encoding(
         format,
         stored_group_size(declared, group_size, shape[-1] if shape else 0),

@@ -63,12 +63,19 @@ def stream_handle(stream: Stream) -> int:
         raise ValueError(f"stream must be a CUstream, an int or have .cuda_stream; got {stream!r}") from None
 
 
-def _is_compiling() -> bool:
+def is_compiling() -> bool:
     """True while torch.compile traces the caller, which is found out without importing torch."""
     return False
 
 
-_is_compiling._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]  # It traces this one instead.
+is_compiling._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]  # It traces this one instead.
+
+
+def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Breaks the graph that torch.compile is tracing, to call the function as it is."""
+    from . import torch_operator
+
+    return torch_operator.untraced(function, *arguments)
 
 
 class Placement:
@@ -176,11 +183,12 @@ class Operation:
 
     def __call__(self, arguments: Mapping[str, Any], stream: Stream = None) -> dict[str, Any]:
         """Allocates the outputs that were not given, and returns all of them by name."""
-        if _is_compiling():
+        if is_compiling():
             from . import torch_operator
 
             if stream is None and torch_operator.has_tensors(arguments):
                 return torch_operator.call_in_graph(self.name, arguments)
+            return outside_graph(self, arguments, stream)
         return self.runner(arguments, True)(arguments, None if stream is None else stream_handle(stream))
 
     def runner(self, arguments: Mapping[str, Any], allocating: bool, heed_watchers: bool = True) -> Runner:
@@ -191,10 +199,6 @@ class Operation:
             allocating: Whether outputs that were not given are made.
             heed_watchers: False for a caller that has itself seen to torch's dispatch modes and transforms.
         """
-        if _is_compiling():
-            from . import torch_operator
-
-            return torch_operator.runner_outside_graph(self.runner, arguments, allocating)
         try:
             found = self._last_reader(arguments)
             if found is None:

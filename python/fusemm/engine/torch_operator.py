@@ -20,7 +20,6 @@ from ..tensor_adapter.protocol import ArrayInfo, Device, adapter_named
 from ..tensor_adapter.torch_adapter import torch_dtype
 from . import torch_rules, torch_settings
 from .operation import MAX_PROGRAMS, Operation, Placement, abstracted, describe, operations
-from .runners import Runner
 from .torch_routes import NO_GRADIENT, undifferentiable
 
 
@@ -218,18 +217,7 @@ def _traced_result_names(
     return ",".join(_result_names(declared_program(operations[operation], described, True)))
 
 
-class _RunnerOutsideGraph:
-    def __init__(self, runner: Runner) -> None:
-        self.program = runner.program
-        self.device = getattr(runner, "device", None)
-        self._runner = runner
-
-    @torch.compiler.disable
-    def __call__(self, arguments: Mapping[str, Any], stream: int | None) -> dict[str, Any]:
-        return self._runner(arguments, stream)
-
-
 @torch.compiler.disable
-def runner_outside_graph(find: Callable[..., Runner], arguments: Mapping[str, Any], allocating: bool) -> Runner:
-    """Under torch.compile a fusion breaks the graph. Inside one, each new row count would compile the graph again."""
-    return _RunnerOutsideGraph(find(arguments, allocating))
+def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, which torch.compile does not look into."""
+    return function(*arguments)

@@ -80,3 +80,12 @@ def gradient_is_used(node: Any) -> bool:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # How torch says that `torch.autograd.grad` returns this leaf's gradient.
         return True
+
+
+def zeros_beside(shape: Sequence[int], dtype: torch.dtype, beside: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Under `vmap` a kernel's output needs a batch axis if any of its inputs has one, so it descends from them all."""
+    zeros = torch.zeros(shape, dtype=dtype, device=beside[0].device)
+    if torch._C._are_functorch_transforms_active():
+        for tensor in beside:
+            zeros = zeros + tensor.new_zeros([1] * len(shape), dtype=dtype)
+    return zeros

@@ -5,7 +5,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from ..api_base import APIBase, TensorDesc, TupleDict, warn_experimental_api_once
-from ..engine.operation import Operation, Placement, abstracted, check_positive, idle_clusters, stream_handle
+from ..engine.operation import (
+    Operation,
+    Placement,
+    abstracted,
+    check_positive,
+    idle_clusters,
+    is_compiling,
+    outside_graph,
+    stream_handle,
+)
 from ..formats.dtypes import FP4, I64, U8, dtype_name
 from ..program.call import Call
 from ..program.steps import Program
@@ -26,6 +35,8 @@ class Fusion(Operation):
 
     def wrap(self, arguments: dict[str, Any]) -> TupleDict:
         """Takes a wrapper's `locals()`."""
+        if is_compiling():  # A program has fixed sizes, so inside a graph each new row count would compile it again.
+            return outside_graph(self.wrap, arguments)
         stream = arguments.pop("current_stream" if "current_stream" in arguments else "stream", None)
         outputs = self.runner(arguments, True)(arguments, None if stream is None else stream_handle(stream))
         return TupleDict.over(self._blank, outputs)
@@ -170,6 +181,9 @@ class FusionAPI(APIBase):
         self._compiled_kernel = self._program
 
     def _execute(self, given: dict[str, Any]) -> None:
+        if is_compiling():
+            outside_graph(self._execute, given)
+            return
         if self._compiled_kernel is None:
             raise RuntimeError(f"{type(self).__name__} not compiled; call compile() first")
         del given["self"]

@@ -73,21 +73,25 @@ def _is_matrix(array: Array) -> bool:
     return getattr(array, "ndim", None) == 2
 
 
-def _is_compact(tensor: Array) -> bool:
+def _check_unless_compact(name: str, array: Array) -> None:
+    """Sends a torch tensor through the gate early, unless reshaping it is sure to read nothing."""
+    if not is_torch_tensor(array):
+        return
     try:
-        return not tensor.is_nested and tensor.is_contiguous()
+        is_compact = not array.is_nested and array.is_contiguous()
     except RuntimeError:  # Some sparse layouts will not say.
-        return False
+        is_compact = False
+    if not is_compact:
+        from ..tensor_adapter import torch_gate
+
+        torch_gate.check(name, array)
 
 
 def _as_matrix(name: str, array: Array) -> Array:
     """Folds the leading axes into one."""
     if _is_matrix(array):
         return array
-    if is_torch_tensor(array) and not _is_compact(array):
-        from ..tensor_adapter import torch_gate
-
-        torch_gate.check(name, array)  # `reshape` may read it.
+    _check_unless_compact(name, array)
     shape = getattr(array, "shape", None)
     if shape is None or len(shape) == 2 or not hasattr(array, "reshape"):
         return array  # The definition refuses it, if it is no matrix of a registered library.
@@ -294,5 +298,7 @@ def moe(
         "expert_weights": _as_matrix("expert_weights", expert_weights),
     }
     if not (_is_matrix(x) and _is_matrix(expert_ids) and _is_matrix(expert_weights)):
+        for name in ("x", "expert_ids", "expert_weights"):
+            _check_unless_compact(name, inputs[name])  # A nested tensor has no shape to compare.
         check_choices(x, expert_ids, expert_weights)
     return _with_leading_axes(run(MOE, inputs, options, accumulate_grads), x, rows)

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._typing import Array
 from ..raw.api import Kernel
-from ..tensor_adapter import is_jax_array
+from ..tensor_adapter import is_jax_array, is_torch_tensor
 from . import kernels
 from .checks import Sampling, Shape
 
@@ -14,7 +14,12 @@ def _output(sampling: Sampling, name: str, given: Array, shape: Shape, *, added_
     """The array that a kernel writes: the given one, or a new one."""
     grid = sampling.grid
     if given is None:
-        if hasattr(grid, "new_zeros"):
+        if is_torch_tensor(grid):
+            from ..engine import torch_routes
+            from ..tensor_adapter import torch_gate
+
+            if torch_gate.is_transformed():
+                return torch_routes.zeros_beside(shape, grid.dtype, sampling.arrays)
             return grid.new_zeros(shape) if added_to else grid.new_empty(shape)
         return grid.__array_namespace__().zeros(shape, dtype=grid.dtype)
     sampling.check(name, given, shape)

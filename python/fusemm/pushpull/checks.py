@@ -54,6 +54,7 @@ class Sampling:
         adapter.check("grid", grid)
         self._adapter = adapter
         self.grid = grid
+        self.arrays = [grid]  # Those that were checked so far.
         self.points: Shape = tuple(grid.shape[:-1])
         self.dims: int = grid.shape[-1] if len(grid.shape) else 0
         if not 1 <= self.dims <= min(_MAX_DIMS, len(self.points)):
@@ -76,6 +77,7 @@ class Sampling:
         self._adapter.check(name, array)
         if mismatch := shape_mismatch(tuple(array.shape), shape):
             raise ValueError(f"{name} {mismatch}")
+        self.arrays.append(array)
 
     def check_samples(self, name: str, array: Array) -> int:
         """Returns the number of channels."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..engine.torch_operator import copy_into
-from ..engine.torch_routes import FORWARD_MODE, SECOND_ORDER, gradient_is_used, undifferentiable
+from ..engine.torch_routes import FORWARD_MODE, SECOND_ORDER, gradient_is_used, undifferentiable, zeros_beside
 from ..tensor_adapter import torch_gate
 
 Tensors = dict[str, torch.Tensor]
@@ -66,7 +66,7 @@ def _differentiate(ctx: Any, grads: Sequence[torch.Tensor]) -> tuple[torch.Tenso
         arguments = launch.others | dict(zip(tensors, given, strict=True))
         for name in reverse.outputs:
             shape, dtype = ctx.likes[name.removeprefix("grad_")]
-            arguments[name] = _zeros(shape, dtype, given or grads)
+            arguments[name] = zeros_beside(shape, dtype, given or grads)
         results = reverse.run(arguments, *launch.geometry)
         return [results[name] for name in reverse.outputs]
 
@@ -76,15 +76,6 @@ def _differentiate(ctx: Any, grads: Sequence[torch.Tensor]) -> tuple[torch.Tenso
         results = run(*tensors.values())
     gradients = dict(zip(reverse.outputs, results, strict=True))
     return None, *(gradients.get(f"grad_{name}") for name in launch.names)
-
-
-def _zeros(shape: Sequence[int], dtype: torch.dtype, beside: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Under `vmap` a kernel's output needs a batch axis if any of its inputs has one, so it descends from them all."""
-    zeros = torch.zeros(shape, dtype=dtype, device=beside[0].device)
-    if torch._C._are_functorch_transforms_active():
-        for tensor in beside:
-            zeros = zeros + tensor.new_zeros((), dtype=dtype)
-    return zeros
 
 
 class _InPlace(torch.autograd.Function):
@@ -112,7 +103,7 @@ class _OnCopies(torch.autograd.Function):
         tensors = launch.named(inputs)
         for name in launch.kernel.outputs:
             output = tensors[name]
-            tensors[name] = copy_into(_zeros(output.shape, output.dtype, inputs), output)
+            tensors[name] = copy_into(zeros_beside(output.shape, output.dtype, inputs), output)
         return launch.run(tensors)
 
     @staticmethod

@@ -52,9 +52,10 @@ class TorchAdapter(TensorAdapter):
 
         torch_gate.check(name, tensor)
 
-    def mark_written(self, arrays: Sequence[Any]) -> None:
-        """Or autograd would use a saved tensor that has since been overwritten."""
-        sys.modules["torch"]._C._increment_version(arrays)
+    @property
+    def mark_written(self) -> Callable[[Sequence[Any]], None]:  # type: ignore[override]
+        """Bumps versions, or autograd would use a saved tensor that has since been overwritten."""
+        return sys.modules["torch"]._C._increment_version
 
     address = staticmethod(methodcaller("data_ptr"))  # type: ignore[assignment]
 

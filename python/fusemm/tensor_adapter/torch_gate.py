@@ -46,7 +46,17 @@ def _is_traced_before_dispatch() -> bool:
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode autodiff is at work. Neither understands an operator's own gradient."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    if forward_ad._current_level >= 0:
+        return True
+    if not torch._C._are_functorch_transforms_active():
+        return False
+    return torch.compiler.is_compiling() or not _is_only_functionalized()
+
+
+def _is_only_functionalized() -> bool:
+    """`torch.func.functionalize` is the one transform that takes an operator, and no `autograd.Function`."""
+    functorch = torch._C._functorch
+    return all(level.key() == functorch.TransformType.Functionalize for level in functorch.get_interpreter_stack())
 
 
 def _overrides_dispatch(kind: type[torch.Tensor]) -> bool:
