@@ -81,6 +81,14 @@ class Problem(NamedTuple):
     depth: int = 0
     ends: str | None = None
     has_start: bool = False  # `ends` has one more entry in front: where the first group starts.
+    expected_rows: int | None = (
+        None  # If the groups will probably end before `rows`. It only guides the choice of kernel.
+    )
+
+    @property
+    def busy_rows(self) -> int:
+        """The rows that groups are likely to hold."""
+        return self.rows if self.expected_rows is None else min(max(self.expected_rows, 1), self.rows)
 
 
 class Hints(NamedTuple):

@@ -9,8 +9,8 @@ from cuda.bindings import driver
 
 from ..backends.cute import compiler
 from ..backends.cute.lowering import Lowering
-from ..formats.dtypes import E4M3, E5M3, E8M0, FP4, byte_size
-from ..formats.layouts import Atoms, GroupAtoms, GroupTransposed
+from ..formats.dtypes import E4M3, E5M3, E8M0, FP4, U4, U8, byte_size
+from ..formats.layouts import Atoms, GroupAtoms, GroupTransposed, Halves
 from ..program.steps import FusedStep, View
 from ..runtime.device import checked
 from .timing import Run
@@ -21,7 +21,9 @@ def _noise(dtype: str) -> np.ndarray:
     """Values set the power drawn, and so the clock: zeros would time another problem."""
     random = np.random.default_rng(0)
     count = 2**20 + 2**9
-    if dtype == FP4:
+    if dtype == U8:  # Zero points.
+        return random.integers(0, 16, count, np.uint8)
+    if dtype in (FP4, U4):
         return random.integers(0, 256, count, np.uint8)
     values = random.standard_normal(count, np.float32)
     return (abs(values) if dtype in (E8M0, E5M3) else values).astype(E4M3 if dtype == E5M3 else dtype)
@@ -34,13 +36,21 @@ def _bytes_spanned(view: View, groups: int) -> int:
         count = (
             (rows + 128 * groups) * (columns + 128) * (1 if view.indirect else count) // math.prod(view.layout.block)
         )
+    elif isinstance(view.layout, Halves):
+        count = 2 + (count - 1) * view.strides[2]
     else:
-        count = 1 + sum(max(n - 1, 0) * stride for n, stride in zip(view.shape, view.strides, strict=True))
+        last = (
+            max(rows - 1, 0) // view.layout.block[0],
+            max(columns - 1, 0) // view.layout.block[1],
+            max(count - 1, 0),
+        )
+        count = 1 + sum(index * stride for index, stride in zip(last, view.strides, strict=True))
     return byte_size(view.dtype, count) + 255 & -256
 
 
 def views_of(step: FusedStep) -> list[View]:
-    return [*step.views.values(), *(view for x in (step.a, step.b) if x for view in (x.values, x.scales) if view)]
+    operands = [operand for operand in (step.a, step.b, step.b and step.b.second_half) if operand]
+    return [*step.views.values(), *(view for operand in operands for view in operand.parts.values())]
 
 
 class SyntheticGemm(ExitStack):
@@ -76,7 +86,7 @@ class SyntheticGemm(ExitStack):
             table = first + size * np.arange(problem.groups, dtype=np.int64)
             self._addresses[view.buffer] = self._upload(table) if view.indirect else first
         axis = int(problem.kind == "ragged_depth")
-        length = (problem.rows, problem.depth)[axis]
+        length = (problem.busy_rows, problem.depth)[axis]
         shares = 0.5 + random.random(problem.groups)
         counts = random.multinomial(length, shares / shares.sum())
         if problem.ends:

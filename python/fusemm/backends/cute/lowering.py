@@ -6,10 +6,11 @@ from typing import Any
 
 from ...formats.dtypes import BF16, I32, byte_size
 from ...formats.layouts import round_up
-from ...program.steps import Combine, Custom, Fill, FusedStep, Operand, Route, Step, View
+from ...program.steps import BlockMax, Combine, Custom, Fill, FusedStep, Operand, Route, Step, View
 from ...runtime.targets import HOPPER, PORTABLE, Target
 from . import mainloops
-from .core.arguments import Float, OperandArgs, OrderArgs, ProblemArgs, ScaleArgs, TensorArgs, TileArgs
+from .core.arguments import BlockArgs, Float, OperandArgs, OrderArgs, ProblemArgs, TensorArgs, TileArgs
+from .core.constants import PIECE_BYTES
 from .core.kernel import Baseline, SelfLaunching
 from .core.launch import Launch
 from .core.order import Order, most_workers
@@ -17,6 +18,7 @@ from .epilogue.plan import EpiloguePlan
 from .operands.copies import OperandPlan
 from .operands.product import Product
 from .small import sums
+from .small.block_max import launch_block_max
 from .small.combine import launch_combine
 from .small.elementwise import Elementwise
 from .small.expand import launch_expand
@@ -25,7 +27,6 @@ from .small.routing import launch_sort
 from .spec import Choice
 
 Preference = Callable[[FusedStep], Choice | None]
-_PIECE_BYTES = 16  # The least that TMA moves, and the least scratch.
 _UNUSED_STRIDE = 32  # Between the groups of an operand that has one. TMA takes no stride of zero.
 
 
@@ -57,6 +58,7 @@ class Lowering:
         self.launches: list[Launch] = []
         self.scratch: dict[str, int] = {}
         self._idle_clusters = idle_clusters
+        self._reserves_sms = target.reserves_sms or idle_clusters > 0
         self._prefer = prefer or always(None)
         for step in steps:
             self._lower(step)
@@ -70,8 +72,8 @@ class Lowering:
             self._add(launch_sort(step, self.target.sm_count))
         elif isinstance(step, Combine):
             self._add(launch_combine(step))
-        elif not isinstance(step, FusedStep):
-            raise NotImplementedError(f"no kernel runs {type(step).__name__}")
+        elif isinstance(step, BlockMax):
+            self._add(launch_block_max(step))
         elif not (step.problem.rows and step.problem.columns and step.problem.groups):
             return
         elif step.a and step.b:
@@ -88,12 +90,12 @@ class Lowering:
 
     def _new_scratch(self, dtype: str, count: int) -> str:
         name = f"scratch.{len(self.scratch)}"
-        self.scratch[name] = max(byte_size(dtype, count), _PIECE_BYTES)
+        self.scratch[name] = max(byte_size(dtype, count), PIECE_BYTES)
         return name
 
     def _new_zeros(self) -> str:
         name = self._new_scratch(I32, 0)
-        self._lower(Fill(name, 1, _PIECE_BYTES))
+        self._lower(Fill(name, 1, PIECE_BYTES))
         return name
 
     def _elementwise(self, step: FusedStep) -> None:
@@ -104,7 +106,7 @@ class Lowering:
         """TMA has no empty tensors, so an empty product multiplies a few zeros."""
         if step.problem.depth:
             return step
-        depth = _PIECE_BYTES // 2
+        depth = PIECE_BYTES // 2
         zeros = Operand(View(self._new_zeros(), BF16, (1, depth, 1), (depth, 1, 0)))
         problem = step.problem._replace(depth=depth)
         if problem.kind == "ragged_depth":
@@ -116,14 +118,19 @@ class Lowering:
         a = self._operand_args(product, product.a)
         b = self._operand_args(product, product.b)
         workers = max(self.target.clusters_at_once(kernel.footprint.blocks) - self._idle_clusters, 1)
+        if not self._reserves_sms:  # More blocks than that would spread over every SM.
+            workers *= kernel.footprint.blocks_per_sm
         self._over_tiles(step, kernel, self._order_args(order, mainloop, a), workers, a, b, mainloop)
 
     def _operand_args(self, product: Product, plan: OperandPlan) -> OperandArgs:
+        if plan.operand.second_half:
+            first, second = (self._operand_args(product, half) for half in plan.halves())
+            return replace(first, second_half=second)
         planes = self._copy(product, plan) if plan.copied else [plan.operand.values]
-        scales = None if plan.copied else plan.operand.scales
         view = planes[0]
         return OperandArgs(
-            scales=ScaleArgs(scales.buffer, scales.strides[0], scales.strides[2]) if scales else None,
+            scales=None if plan.copied else BlockArgs.of(plan.operand.scales),
+            zero_points=None if plan.copied else BlockArgs.of(plan.operand.zero_points),
             address=view.buffer,
             low_plane=planes[1].buffer if product.two_planes else None,
             gather=plan.operand.gather,
@@ -145,7 +152,7 @@ class Lowering:
         if mainloop == PORTABLE:
             return OrderArgs(order.band)
         # The next kernel's blocks would wait on the SMs that are to stay free.
-        admits_next = not (self.target.reserves_sms or self._idle_clusters)
+        admits_next = not self._reserves_sms
         if mainloop != HOPPER:
             return OrderArgs(order.band, admits_next)
         # The order is chosen at run time, so a fixed one still passes some address, which is never used.

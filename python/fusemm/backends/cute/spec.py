@@ -4,20 +4,35 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...formats.dtypes import BITS
+from ...formats.layouts import COLUMNS, Atoms, Layout
 from ...formula.record import RUN, Pairing
-from ...program.steps import Kind
-from .core.constants import LINE_BYTES
+from ...program.steps import Kind, View
+from .core.constants import LINE_BYTES, PIECE_BYTES
 from .core.order import Order
 from .epilogue.plan import EpiloguePlan
 
 PANEL = 64  # An operand that is not depth-major comes in panels of this many rows.
 
 
-class AtomScales(NamedTuple):
-    """Block scales along the depth, which lie in atoms."""
+class Blocks(NamedTuple):
+    """How an operand's scales or zero points lie: one number for each block of it."""
 
     dtype: str
-    block: int
+    layout: Layout
+    varies: bool = True  # Along the depth.
+
+    @classmethod
+    def of(cls, view: View | None) -> "Blocks | None":
+        return cls(view.dtype, view.layout, view.strides[COLUMNS] != 0) if view else None
+
+    @property
+    def block(self) -> int:
+        """Along the depth."""
+        return self.layout.block[COLUMNS]
+
+    @property
+    def in_atoms(self) -> bool:
+        return isinstance(self.layout, Atoms)
 
 
 @dataclass(frozen=True)
@@ -28,8 +43,12 @@ class OperandSpec:
     depth_major: bool
     indirect: bool = False
     gather: bool = False
-    scales: AtomScales | None = None  # Applied in the mainloop.
+    scales: Blocks | None = None  # Applied in the mainloop.
     shuffled: bool = False  # Each 16 of depth hold their even pairs first, to meet FP8 weights read as whole words.
+    zero_points: Blocks | None = None
+    zero_point: int = 0  # Of every element, if there are no `zero_points`.
+    piece_bytes: int = PIECE_BYTES  # What lines start on a multiple of. With less than 16, TMA cannot load them.
+    apart: bool = False  # The two halves of a pairing are two arrays.
 
     @property
     def bits(self) -> int:

@@ -34,7 +34,7 @@ def _operand_facts(operand: Operand | None) -> object:
 def key(gpu: Facts, step: FusedStep) -> str:
     """Token counts change from call to call. They are the rows, or a weight gradient's depth, so both are rounded."""
     problem = step.problem
-    rungs = [round(2 * math.log2(max(size, 1))) for size in (problem.rows, problem.depth)]
+    rungs = [round(2 * math.log2(max(size, 1))) for size in (problem.busy_rows, problem.depth)]
     sizes = (problem.kind, problem.columns, problem.groups, rungs)
     code = (_operand_facts(step.a), _operand_facts(step.b), step.pairing, step.tf32, EpiloguePlan.of(step))
     return hashlib.sha256(cache.toolchain() + repr((gpu, sizes, code)).encode()).hexdigest()

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from numbers import Integral
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
+from ....formats.layouts import ATOM_BYTES, Atoms
+from ....program.steps import View
+
 Address = Any  # A buffer's name while lowering, and an Int64 while tracing.
 Size = Any  # An int while lowering, and an Int64 while tracing. Strides count elements.
 
@@ -31,15 +34,29 @@ class ProblemArgs:
 
 
 @dataclass(frozen=True)
-class ScaleArgs:
+class BlockArgs:
+    """An operand's scales or zero points. The strides are those of their layout."""
+
     address: Address
     row_stride: Size
     group_stride: Size
+    column_stride: Size = None  # Atoms lie side by side, and need none.
+
+    @classmethod
+    def of(cls, view: View | None) -> "BlockArgs | None":
+        if view is None:
+            return None
+        down, across, between = view.strides
+        return cls(view.buffer, down, between, None if isinstance(view.layout, Atoms) else across)
+
+    @property
+    def strides(self) -> tuple[Size, Size, Size]:
+        return self.row_stride, ATOM_BYTES if self.column_stride is None else self.column_stride, self.group_stride
 
 
 @dataclass(frozen=True, kw_only=True)
 class OperandArgs:
-    scales: ScaleArgs | None = None
+    scales: BlockArgs | None = None
     address: Address
     low_plane: Address = None
     gather: Address = None
@@ -47,6 +64,8 @@ class OperandArgs:
     line_stride: Size  # Along the axis that is not contiguous.
     groups: Size
     group_stride: Size
+    zero_points: BlockArgs | None = None
+    second_half: "OperandArgs | None" = None
 
 
 @dataclass(frozen=True)

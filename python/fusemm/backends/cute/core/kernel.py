@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import cutlass
 from cutlass import Int32, cute
 
+from ..isa import compat
 from ..isa.dsl import Scalar
 from ..isa.instructions import BASELINE
 from .arguments import rebuild
@@ -19,6 +20,7 @@ class Geometry(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
+    blocks_per_sm: int = 1  # That must fit at once, which limits their registers.
 
 
 class Footprint(NamedTuple):
@@ -29,6 +31,7 @@ class Footprint(NamedTuple):
     epilogue_columns: int  # How many of them one warp's epilogue covers.
     tiles: int = 1
     blocks: int = 1
+    blocks_per_sm: int = 1
 
 
 class Kernel(Protocol):
@@ -108,7 +111,8 @@ def launch(kernel: Kernel, values: dict[str, Any], stream: Any) -> None:
         block=(geometry.threads, 1, 1),
         cluster=(geometry.cluster, 1, 1) if geometry.cluster > 1 else None,
         smem=geometry.shared_bytes,
-        min_blocks_per_mp=1,
+        min_blocks_per_mp=geometry.blocks_per_sm,
         use_pdl=not isinstance(kernel, Baseline),
         stream=stream,
+        **(compat.most_shared_memory() if geometry.blocks_per_sm > 1 else {}),
     )

@@ -1,5 +1,6 @@
 """What the host knows of a problem's tiles: how many there can be, and in what order they are dealt."""
 
+import math
 from typing import NamedTuple
 
 from ....formats.layouts import COLUMNS, ROWS, ceil_div
@@ -19,11 +20,23 @@ class Order(NamedTuple):
 def band(problem: Problem, tile_length: int, walk: int = ROWS) -> int:
     """A band's operand should stay in L2 while the other streams past. A tile has `tile_length` rows of it."""
     tiles = _BAND_ROWS // tile_length
-    if walk == COLUMNS and problem.kind == "ragged_rows" and problem.rows <= 2 * _BAND_ROWS * problem.groups:
+    if walk == COLUMNS and problem.kind == "ragged_rows" and problem.busy_rows <= 2 * _BAND_ROWS * problem.groups:
         tiles = 2  # A group's rows are what stays.
     elif walk == COLUMNS and problem.kind == "ragged_depth":
         tiles *= 2
     return max(tiles - tiles % 2, 2)
+
+
+def busy_groups(problem: Problem) -> float:
+    """How many are expected to have rows."""
+    if problem.kind != "ragged_rows":
+        return problem.groups
+    return -problem.groups * math.expm1(-problem.busy_rows / problem.groups)
+
+
+def rows_per_group(problem: Problem) -> float:
+    """Expected in each group that has any."""
+    return problem.busy_rows / busy_groups(problem) if problem.kind == "ragged_rows" else problem.rows
 
 
 def row_tiles(problem: Problem, rows: float, height: int) -> float:

@@ -93,7 +93,10 @@ class TensorIO:
         return self._offset(row, column), (row < self._tile.row_end) & (column < part.limit(self.width))
 
     def load_elements(self, part: Part, subtile: Subtile) -> Fragment:
-        block_rows, block_columns = self.access.layout.block
+        # Subtiles start on a multiple of any power of two that matters here, except in a second half.
+        block_rows, block_columns = (size & -size for size in self.access.layout.block)
+        if part == Part("halves", 1):
+            block_columns = 1
         loaded: dict[tuple[int, int], Scalar] = {}
 
         def element(r: int, c: int) -> Scalar:

@@ -9,6 +9,7 @@ from typing import Any
 import cutlass
 from cutlass import cute
 from cutlass._mlir.dialects import nvvm, scf
+from cutlass.base_dsl.dsl import BaseDSL
 from cutlass.cutlass_dsl.tvm_ffi_provider import TVMFFIJitCompiledFunctionBase
 
 SUPPORTED = "fusemm supports nvidia-cutlass-dsl 4.5 to 4.9"
@@ -46,6 +47,12 @@ def export_for_any_processor() -> dict[str, str]:
     if "host_cpu" not in _parameters(TVMFFIJitCompiledFunctionBase.export_to_c, "export_to_c"):
         return {}
     return {"host_cpu": "x86-64" if platform.machine() == "x86_64" else "generic"}
+
+
+def most_shared_memory() -> dict[str, int]:
+    """Options of a launch whose blocks share an SM. Left to itself, the DSL would ask whichever GPU it compiles on."""
+    known = "preferred_smem_carveout" in _parameters(BaseDSL.LaunchConfig, "LaunchConfig")
+    return {"preferred_smem_carveout": 100} if known else {}
 
 
 def cache_policy(bits: int) -> Any:

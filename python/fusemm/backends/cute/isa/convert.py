@@ -4,9 +4,9 @@ from typing import Any
 
 from cutlass import Float32, Int32
 
-from ....formats.dtypes import BF16, BITS, E4M3, E5M2, E5M3, E8M0, F16, F32, FP4, LARGEST
+from ....formats.dtypes import BF16, BITS, E4M3, E5M2, E5M3, E8M0, F16, F32, FP4, LARGEST, U4, U8
 from . import instructions as isa
-from .dsl import Scalar, as_bits, as_float, least, ptx, select
+from .dsl import Scalar, as_bits, as_float, greatest, instruction, least, ptx, select
 
 _HALF_PAIRS = {BF16: "bf16x2", F16: "f16x2"}
 _FP8_PAIRS = {E4M3: "e4m3x2", E5M2: "e5m2x2"}
@@ -14,6 +14,8 @@ _FP8_PAIRS = {E4M3: "e4m3x2", E5M2: "e5m2x2"}
 # fields line up with float32's.
 _FIELDS = {FP4: (1, 1, 3), E5M3: (3, 15, 8), E4M3: (3, 7, 7), E5M2: (2, 15, 7)}
 _NAN_SCALE = 0xFF
+_NEGATIVE_ZEROS = 0x80008000 - 2**32  # In either 16-bit type.
+_nearest_integer = instruction("cvt.rni.s32.f32", Int32)  # NaN gives zero.
 
 
 def _instruction_type(dtype: str) -> str | None:
@@ -27,6 +29,8 @@ def absolute(x: Scalar) -> Scalar:
 def encode(x: Scalar, dtype: str) -> Scalar:
     if dtype == F32:
         return as_bits(x)
+    if dtype == U4:
+        return greatest(least(_nearest_integer(x), 15), 0)
     if _instruction_type(dtype):
         return encode_pair(x, Float32(0), dtype)
     is_number = absolute(x) >= 0.0
@@ -45,6 +49,8 @@ def encode(x: Scalar, dtype: str) -> Scalar:
 def decode(code: Scalar, dtype: str) -> Scalar:
     if dtype == F32:
         return as_float(code)
+    if dtype in (U4, U8):
+        return Float32(code)
     if _instruction_type(dtype):
         return decode_pair(code, dtype)[0]
     if dtype == E5M2:  # The upper byte of a float16.
@@ -87,3 +93,14 @@ def recode_pair(codes: Scalar, dtype: str, wanted: str, half: int = 0) -> Scalar
         return codes
     low, high = decode_pair(codes, dtype, half)
     return encode_pair(low, high, wanted)
+
+
+def multiply_add_pairs(a: Scalar, b: Scalar, c: Scalar, dtype: str) -> Scalar:
+    """`a * b + c` on words of two 16-bit numbers, rounded once."""
+    return instruction(f"fma.rn.{_HALF_PAIRS[dtype]}", Int32)(a, b, c)
+
+
+def multiply_pairs(a: Scalar, b: Scalar, dtype: str) -> Scalar:
+    if isa.BASELINE.get():  # SM80 has no plain product of bf16.
+        return multiply_add_pairs(a, b, _NEGATIVE_ZEROS, dtype)
+    return instruction(f"mul.{_HALF_PAIRS[dtype]}", Int32)(a, b)

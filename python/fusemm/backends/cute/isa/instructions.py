@@ -123,6 +123,10 @@ def prefetch(address: Scalar, live: Scalar) -> None:
     ptx(guarded("prefetch.global.L1 [$0];", 1), address, live)
 
 
+def prefetch_to_l2(address: Scalar, live: Scalar) -> None:
+    ptx(guarded("prefetch.global.L2 [$0];", 1), address, live)
+
+
 def load_vector(address: Scalar, live: Scalar = True) -> list[Scalar]:
     return ptx(guarded(f"ld.global.v4.b32 {registers(0, 4)}, [$4];", 5), address, live, update=[Int32(0)] * 4)
 

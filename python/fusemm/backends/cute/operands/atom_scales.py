@@ -7,7 +7,7 @@ from cutlass import Int32, Int64
 
 from ....formats.dtypes import BF16, E8M0
 from ....formats.layouts import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, Atoms, Position, ceil_div
-from ..core.arguments import ScaleArgs, TileArgs
+from ..core.arguments import BlockArgs, TileArgs
 from ..core.constants import STEP
 from ..core.kernel import TensorMaps
 from ..core.scheduler import Tile
@@ -15,8 +15,8 @@ from ..isa import convert
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, greatest, instruction, least, ptx, quotient, select
 from ..isa.tma import Box
-from ..spec import AtomScales, TileShape
-from .decoders import StageReader, pick_bytes
+from ..spec import Blocks, TileShape
+from .decoders import Decoder, StageReader, pick_bytes
 from .loaders import Issue, spanning_axes, spanning_coordinates
 
 _ATOM_WORDS = ATOM_BYTES // 4
@@ -26,19 +26,19 @@ _multiply_add = instruction("fma.rn.bf16x2", Int32)
 _larger = instruction("max.bf16x2", Int32)
 
 
-def _scale_args(args: TileArgs) -> ScaleArgs:
+def _scale_args(args: TileArgs) -> BlockArgs:
     assert args.b and args.b.scales
     return args.b.scales
 
 
-def _lines_apart(scales: ScaleArgs) -> Scalar:
+def _lines_apart(scales: BlockArgs) -> Scalar:
     """A line of atoms holds 128 rows, and the groups' lines follow each other."""
     return scales.group_stride // scales.row_stride
 
 
 @dataclass(frozen=True)
 class AtomLoader:
-    scales: AtomScales
+    scales: Blocks
     shape: TileShape
     indirect: bool
 
@@ -101,23 +101,28 @@ class AtomLoader:
 
 
 class AtomReader(StageReader):
-    """For one tile, and a lane that holds the weights' rows that lie each of `held` below `row`."""
+    """For one tile, and a lane that holds the weights' rows that lie each of `held` below the decoder's own row."""
 
-    def __init__(self, loader: AtomLoader, args: TileArgs, tile: Tile, row: Scalar, held: Iterable[int]) -> None:
+    def __init__(
+        self, loader: AtomLoader, args: TileArgs, tile: Tile, decoder: Decoder, held: Iterable[int], dtype: str
+    ) -> None:
+        self._decoder = decoder
+        self._dtype = dtype  # Of the tokens.
         self._scales = loader.scales
         self._per_stage = loader.shape.depth // loader.scales.block
         self._depth = tile.depth_end
-        self._places = {below: loader.locate(tile, row, below, Int32(args.problem.columns)) for below in held}
-        self.stage_number: Scalar = None  # Among the tile's stages, that of the open one.
+        self._places = {
+            below: loader.locate(tile, decoder.own_row, below, Int32(args.problem.columns)) for below in held
+        }
 
     def _word(self, below: int, atom: int) -> Scalar:
         """Four scales of a row. Those past the depth may hold NaN, and are cleared."""
         block = self._scales.block
         address = self.address + self._places[below] + atom * ATOM_BYTES
         if self._per_stage < ATOM_BLOCKS:  # Two stages share a word.
-            address = address + (self.stage_number & 1) * self._per_stage
+            address = address + (self._stage_number & 1) * self._per_stage
         (word,) = self.once((below, atom), isa.load_shared, address, 8 * min(self._per_stage, ATOM_BLOCKS))
-        live = quotient(self._depth + (block - 1), block) - self.stage_number * self._per_stage - atom * ATOM_BLOCKS
+        live = quotient(self._depth + (block - 1), block) - self._stage_number * self._per_stage - atom * ATOM_BLOCKS
         return word & _bit_mask(0, 8 * greatest(least(live, ATOM_BLOCKS), 0))
 
     def _as_bf16(self, word: Scalar, upper: int) -> Scalar:
@@ -128,14 +133,22 @@ class AtomReader(StageReader):
         powers = _larger(powers, _LEAST_POWER)  # Code 0 has read as zero.
         return _multiply_add(powers, 0, powers)  # Code 255 has read as infinity, and is NaN.
 
-    def factor(self, below: int, step: int) -> tuple[Scalar, int]:
-        """A pair of bf16 scales, and which of them is that of the row's `step`."""
+    def turn_to(self, address: Scalar, stage_number: Scalar) -> None:
+        """Opens the scales of the tile's stage of that number."""
+        self.open(address)
+        self._stage_number = stage_number
+
+    def weights(self, below: int, step: int, further: int) -> Scalar:
+        """The decoder's pair times its scale. That is exact in bf16, barring the ends of the exponent's range."""
         atom, place = divmod(step * STEP // self._scales.block, ATOM_BLOCKS)
         upper, half = divmod(place, 2)
-        return self._as_bf16(self._word(below, atom), upper), half
+        factors = self._as_bf16(self._word(below, atom), upper)
+        return convert.recode_pair(
+            _times_half(self._decoder.pair(below, step, further), factors, half), BF16, self._dtype
+        )
 
 
-def times_half(pair: Scalar, factors: Scalar, half: int) -> Scalar:
+def _times_half(pair: Scalar, factors: Scalar, half: int) -> Scalar:
     """Both members of a bf16 pair, times one member of another."""
     spread = f"mov.b32 {{h0, h1}}, $2; mov.b32 f, {{h{half}, h{half}}};"
     text = f"{{ .reg .b16 h0, h1; .reg .b32 f; {spread} mul.bf16x2 $0, $1, f; }}"

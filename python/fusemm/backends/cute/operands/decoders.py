@@ -10,18 +10,21 @@ from collections.abc import Callable, Hashable
 
 from cutlass import Int32
 
-from ....formats.dtypes import BF16, FP4
+from ....formats.dtypes import BF16, E4M3, F16, FP4, U4
 from ..core.constants import LINE_BYTES, STRIP
 from ..isa import convert
 from ..isa import instructions as isa
-from ..isa.dsl import Scalar, instruction
+from ..isa.dsl import Scalar, instruction, ptx
+from ..spec import OperandSpec
 
 TABLE_BYTES = 256 * LINE_BYTES  # For FP4: the two values of each byte, once for each lane.
 _FP4_BIAS = 0x7E807E80  # 2^126, twice.
 _FP4_FIELDS = 0x81C081C0 - 2**32  # The sign, and the three bits at the foot of the exponent, twice.
+_E4M3_FIELDS = 0xBF80BF80 - 2**32  # The sign, and seven bits from the exponent's second on, twice.
+_E4M3_PROBE = 0x78707870  # 36352 in float16, twice. It takes 1.875 past the largest float16, and not 1.75.
+_INTEGER_OFFSETS = {BF16: (128, 0x43004300), F16: (1024, 0x64006400)}  # The number, and its bits twice.
 pick_bytes = instruction("prmt.b32", Int32)
 _dot_bytes = instruction("dp4a.u32.u32", Int32)
-_multiply = instruction("mul.bf16x2", Int32)
 
 
 class StageReader:
@@ -39,6 +42,15 @@ class StageReader:
 
 class Decoder(StageReader, ABC):
     """For a warp whose rows of weights start at `row` of the stage's lines."""
+
+    pair_dtype = BF16
+    offset = 0  # Of every value that it gives.
+    prefers_floats = False  # Its values pass through float32 anyway.
+
+    @property
+    def gain(self) -> float:
+        """What `floats` leaves to be multiplied in with the scale."""
+        return 1.0
 
     def __init__(self, dtype: str, line_bytes: int, row: Scalar, lane: Scalar) -> None:
         self.dtype = dtype
@@ -58,16 +70,44 @@ class Decoder(StageReader, ABC):
 
     @abstractmethod
     def pair(self, below: int, step: int, further: int) -> Scalar:
-        """Two exact bf16 values of the row that far `below` the lane's first, from that step of 16 into the stage."""
+        """Two exact values of the row that far `below` the lane's first, from that step of 16 into the stage."""
+
+    def floats(self, below: int, step: int, further: int) -> tuple[Scalar, Scalar]:
+        """The same in float32, over `gain`."""
+        return convert.decode_pair(self.pair(below, step, further), self.pair_dtype)
 
 
 class Fp8Decoder(Decoder):
+    prefers_floats = True
+
     def _place(self, row: Scalar, lane: Scalar) -> tuple[Scalar, Scalar]:
         return self.own_row, self.quarter * 2
 
+    def _codes(self, below: int, step: int, further: int) -> Scalar:
+        return isa.load_shared(self._piece_address(below, step) + 8 * further, 16)[0]
+
     def pair(self, below: int, step: int, further: int) -> Scalar:
-        (codes,) = isa.load_shared(self._piece_address(below, step) + 8 * further, 16)
-        return convert.recode_pair(codes, self.dtype, BF16)
+        return convert.recode_pair(self._codes(below, step, further), self.dtype, BF16)
+
+    def floats(self, below: int, step: int, further: int) -> tuple[Scalar, Scalar]:
+        return convert.decode_pair(self._codes(below, step, further), self.dtype)
+
+
+class BaselineFp8Decoder(Fp8Decoder):
+    """Without FP8 instructions: each code's fields move into those of a float16."""
+
+    @property
+    def gain(self) -> float:
+        return 2.0**8 if self.dtype == E4M3 else 1.0  # Between the two exponents' biases.
+
+    def floats(self, below: int, step: int, further: int) -> tuple[Scalar, Scalar]:
+        codes = self._codes(below, step, further)
+        if self.dtype != E4M3:  # E5M2 is the upper byte of a float16.
+            return convert.decode_pair(pick_bytes(codes, 0, 0x1404), F16)
+        halves = (pick_bytes(codes, 0, 0x9180) << 7) & _E4M3_FIELDS  # Each with its sign above.
+        # The code for NaN has read as the largest number. Only that overflows here, and infinity times zero is NaN.
+        probe = convert.multiply_pairs(halves, _E4M3_PROBE, F16)
+        return convert.decode_pair(convert.multiply_add_pairs(probe, 0, halves, F16), F16)
 
 
 class ShuffledFp8Decoder(Decoder):
@@ -84,29 +124,64 @@ class ShuffledFp8Decoder(Decoder):
         return convert.recode_pair(words[2 * odd_step + row_in_strip // 8], self.dtype, BF16, further)
 
 
-class Fp4Decoder(Decoder):
-    """Looking a pair up in the table takes two instructions, and working it out takes five."""
+class NibbleDecoder(Decoder):
+    """For 4-bit codes. A lane reads 32 of a row at once, and its pair is one byte of each word."""
 
-    def __init__(
-        self, line_bytes: int, row: Scalar, lane: Scalar, base: Scalar, table_offset: int, spares_memory: bool
-    ) -> None:
-        super().__init__(FP4, line_bytes, row, lane)
-        self._table = base + table_offset + lane * 4
+    def _word(self, below: int, step: int, further: int) -> Scalar:
+        piece, odd_step = divmod(step, 2)
+        words = self.once((below, piece), isa.load_shared, self._piece_address(below, piece), 32, 4)
+        return words[2 * odd_step + further]
+
+
+class Fp4Decoder(NibbleDecoder):
+    def pair(self, below: int, step: int, further: int) -> Scalar:
+        """Each nibble moves to the foot of a bf16's exponent, which reads as 2^-126 of its value, subnormal or not."""
+        word = self._word(below, step, further)
+        nibbles = pick_bytes(word * 16, word, self.quarter * 0x1111 + 0xC480)  # Each atop a byte, its sign above.
+        return convert.multiply_pairs((nibbles * 4) & _FP4_FIELDS, _FP4_BIAS, BF16)
+
+
+class TableFp4Decoder(Fp4Decoder):
+    """Looking a pair up takes two instructions, and working it out takes five."""
+
+    def use_table(self, table: Scalar, lane: Scalar, spares_memory: bool) -> None:
+        self._table = table + lane * 4
         self._spares_memory = spares_memory  # Large MMAs leave shared memory time for only half of the look-ups.
 
     def pair(self, below: int, step: int, further: int) -> Scalar:
-        piece, odd_step = divmod(step, 2)
-        words = self.once((below, piece), isa.load_shared, self._piece_address(below, piece), 32, 4)
-        word = words[2 * odd_step + further]  # This lane's pair is one of its bytes.
         if further and self._spares_memory:
-            return self._worked_out(word)
+            return super().pair(below, step, further)
         # A dot product of bytes picks this lane's and multiplies it by the table's stride.
+        word = self._word(below, step, further)
         return isa.load_shared(_dot_bytes(word, Int32(LINE_BYTES) << self.quarter * 8, self._table))[0]
 
-    def _worked_out(self, word: Scalar) -> Scalar:
-        """Each nibble moves to the foot of a bf16's exponent, which reads as 2^-126 of its value, subnormal or not."""
-        nibbles = pick_bytes(word * 16, word, self.quarter * 0x1111 + 0xC480)  # Each atop a byte, its sign above.
-        return _multiply((nibbles * 4) & _FP4_FIELDS, _FP4_BIAS)
+
+class Int4Decoder(NibbleDecoder):
+    """Each code becomes the last bits of a number whose unit is one, so a pair reads as its codes plus `offset`."""
+
+    def __init__(self, line_bytes: int, row: Scalar, lane: Scalar, pair_dtype: str) -> None:
+        super().__init__(U4, line_bytes, row, lane)
+        self.pair_dtype = pair_dtype
+        self.offset, self._offset_bits = _INTEGER_OFFSETS[pair_dtype]
+
+    def pair(self, below: int, step: int, further: int) -> Scalar:
+        word = self._word(below, step, further)
+        nibbles = pick_bytes(word, word >> 4, self.quarter * 0x0101 + 0x0400)  # Each at the foot of a half.
+        return ptx("lop3.b32 $0, $1, 0x000F000F, $2, 0xEA;", nibbles, self._offset_bits, out=Int32, pure=True)
+
+
+def make_decoder(weights: OperandSpec, tokens: OperandSpec, line_bytes: int, row: Scalar, lane: Scalar) -> Decoder:
+    """One that needs no table."""
+    if weights.dtype == U4:
+        return Int4Decoder(line_bytes, row, lane, tokens.dtype)
+    kind: type[Decoder] = Fp8Decoder
+    if weights.dtype == FP4:
+        kind = Fp4Decoder
+    elif tokens.shuffled:
+        kind = ShuffledFp8Decoder
+    elif isa.BASELINE.get():
+        kind = BaselineFp8Decoder
+    return kind(weights.dtype, line_bytes, row, lane)
 
 
 def fill_table(table: Scalar, byte: Scalar) -> None:

@@ -13,7 +13,7 @@ from cutlass import Int32, Int64
 
 from ....formats.layouts import COLUMNS, ROWS
 from ..core.arguments import OperandArgs, TileArgs
-from ..core.constants import LINE_BYTES, STEP
+from ..core.constants import LINE_BYTES, PIECE_BYTES, STEP
 from ..core.kernel import TensorMaps
 from ..core.scheduler import Tile
 from ..isa import instructions as isa
@@ -23,6 +23,7 @@ from ..spec import PANEL, OperandSpec
 
 PANEL_BYTES = PANEL * LINE_BYTES
 _FAR = 2**30
+_SWIZZLE_BYTES = 1024  # After which every swizzle repeats.
 
 # Starts the copies for the stage at a shared address, from that far into the tile's depth, to complete a barrier.
 Issue = Callable[[Scalar, Scalar, Scalar], None]
@@ -54,6 +55,7 @@ class Loader(ABC):
     extent: int  # Rows of the operand in a tile.
     offset: int  # Of its part of a stage.
     halves: bool = False  # The second half of those rows lies `columns` further on.
+    second_half: bool = False  # It loads the second of two arrays.
     ragged: int | None = None  # The axis, of (rows, depth), along which all past a group's end must read as zero.
     low_plane: bool = False
     line_bytes: int = LINE_BYTES
@@ -79,6 +81,9 @@ class Loader(ABC):
 
     def _operand(self, args: TileArgs) -> OperandArgs:
         a, b = args.operands
+        if self.second_half:
+            assert b.second_half
+            return b.second_half
         return b if self.is_b else a
 
     def _address(self, args: TileArgs) -> Scalar:
@@ -232,6 +237,41 @@ class CopyLoader(Loader):
                 index.set(lookup(position + PANEL, tile.depth_end))
 
         return issue_depth
+
+
+class PackedLoader(Loader):
+    """Copies quantised weights with `cp.async`. Unlike TMA it can read lines off 16-byte boundaries."""
+
+    def begin(self, args: TileArgs, tile: Tile, first: Scalar, sharing: Sharing) -> Issue:
+        operand = self._operand(args)
+        size = self.spec.piece_bytes
+        threads_per_line = self.line_bytes // size
+        thread = isa.thread_index()
+        line = thread >> (threads_per_line.bit_length() - 1)
+        byte = (thread & (threads_per_line - 1)) * size
+        line_stride = self._stored(operand.line_stride)
+        if self.spec.indirect:
+            base = isa.load_pointer(operand.address, tile.group)
+        else:
+            base = operand.address + Int64(self._batch(args, tile)) * self._stored(operand.group_stride)
+        own_row = first + line
+        own_start = base + Int64(own_row) * line_stride + Int64(byte)
+        rows_left = Int32(operand.rows) - own_row
+        bytes_left = self._stored(tile.depth_end) - byte
+
+        def issue(stage: Scalar, depth: Scalar, barrier: Scalar) -> None:
+            start = own_start + Int64(self._stored(depth))
+            live_rows = select(self._stored(depth) < bytes_left, rows_left, 0)
+            for offset, below in self._pieces(0, args, self.threads // threads_per_line):
+                place = isa.swizzled(thread * size + offset % _SWIZZLE_BYTES, self.line_bytes)
+                target = stage + place + (offset - offset % _SWIZZLE_BYTES)
+                source = start + Int64(Int32(below)) * Int64(Int32(line_stride))
+                if size == PIECE_BYTES:
+                    isa.copy_async(target, source, live_rows > below)
+                else:
+                    isa.copy_word_async(target, source, size, select(live_rows > below, size, 0))
+
+        return issue
 
 
 def read_strip(stage: Scalar, spec: OperandSpec, row: Scalar, step: int, row_bit: int) -> list[Scalar]:

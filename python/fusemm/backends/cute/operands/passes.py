@@ -22,14 +22,22 @@ def make_passes(spec: GemmSpec, shape: TileShape, make_a: MakeLoader, make_b: Ma
     a_bytes = shape.m * LINE_BYTES * (shape.depth // spec.a.line_depth)
     a = make_a(is_b=False, spec=spec.a, extent=shape.m, offset=0)
     b = make_b(is_b=True, spec=spec.b, extent=shape.n, offset=a_bytes, line_bytes=shape.depth * spec.b.bits // 8)
-    b = replace(b, halves=spec.pairing == "halves")
     if spec.kind == "ragged_rows":
         a = replace(a, ragged=ROWS)
     elif spec.kind == "ragged_depth":
         a = replace(a, ragged=COLUMNS)
         b = replace(b, ragged=COLUMNS)
+    if spec.b.apart:
+        first = replace(b, extent=shape.columns)
+        b_loaders = [first, replace(first, second_half=True, offset=b.offset + first.extent * b.line_bytes)]
+    else:
+        b_loaders = [replace(b, halves=spec.pairing == "halves")]
     if not spec.two_planes:
-        return [(a, b)]
+        return [(a, *b_loaders)]
+    low_a = replace(a, low_plane=True)
+    low_b = [replace(loader, low_plane=True) for loader in b_loaders]
+    # The small products come first, so that they are not lost in the sum.
+    return [(low_a, *b_loaders), (a, *low_b), (a, *b_loaders)]
     # The small products come first, so that they are not lost in the sum.
     return [(replace(a, low_plane=True), b), (a, replace(b, low_plane=True)), (a, b)]
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from ....formats.dtypes import byte_size
+from ....formats.dtypes import HALF, byte_size
 from ....formats.layouts import ATOM_BLOCKS, ATOM_ROWS, COLUMNS, ROWS, round_up
 from ....program.steps import FusedStep, Hints, Operand
 from ....runtime.targets import Target
 from ..core.order import Order, band
 from ..epilogue.plan import EpiloguePlan
-from ..operands.copies import OperandPlan, scaled_along_depth
+from ..operands.copies import OperandPlan, has_usual_atoms
 from ..operands.product import Chosen, Product, operands_of
 from .kernel import MOST_BLOCKS, BlackwellGemm
 from .layout import TILE_ROWS, TileLayout
@@ -21,7 +21,7 @@ def _takes_scales(step: FusedStep, operand: Operand) -> bool:
     """Tiles must start on the scales' atoms, which ragged groups do not, and no atom may hold padding along K."""
     if step.problem.kind != "dense" or step.pairing == "halves" or step.hints.tile[1] % ATOM_ROWS:
         return False
-    if operand.scales is None or not scaled_along_depth(operand) or operand.values.indirect:
+    if operand.scales is None or not has_usual_atoms(operand) or operand.values.indirect:
         return False
     fills_atoms = step.problem.depth % (ATOM_BLOCKS * operand.scales.layout.block[COLUMNS]) == 0
     return fills_atoms and bool(operand.values.strides[2]) == bool(operand.scales.strides[2])
@@ -57,9 +57,11 @@ def _cluster(hints: Hints, target: Target) -> tuple[int, int]:
 
 
 def choose(step: FusedStep, target: Target) -> Chosen | None:
-    """None for a product that TMA cannot load, or not safely."""
+    """None for a product that TMA cannot load, or not safely, and for weights that must be decoded on their way."""
     a, b = operands_of(step)
     product = Product.plain(step, has_tma=True)
+    if a.values.dtype in HALF and product.must_decode:
+        return None
     if _takes_scales(step, a) and _takes_scales(step, b):
         product = Product(step, OperandPlan.packed(a), OperandPlan.packed(b))
     if a.gather or b.gather or _overstates_small_array(step, product.a) or _overstates_small_array(step, product.b):

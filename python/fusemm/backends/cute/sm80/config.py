@@ -7,10 +7,14 @@ from dataclasses import dataclass
 class Config:
     tile_m: int
     tile_n: int
+    decodes: bool = False  # Quantised weights are read at their stored size.
 
     @property
     def name(self) -> str:
-        return f"{self.tile_m}x{self.tile_n}"
+        return f"{self.tile_m}x{self.tile_n}{'d' if self.decodes else ''}"
 
 
-CONFIGS = (Config(256, 128), Config(128, 128), Config(64, 128))
+CONFIGS = (
+    *(Config(rows, 128) for rows in (256, 128, 64)),
+    *(Config(rows, 128, decodes=True) for rows in (128, 64, 32, 16)),
+)

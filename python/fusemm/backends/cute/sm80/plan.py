@@ -1,33 +1,59 @@
-"""Chooses the portable mainloop's tile."""
+"""Chooses the portable mainloop's kernel and tile."""
+
+from typing import NamedTuple
 
 from ....formats.layouts import ceil_div
-from ....program.steps import FusedStep, Problem
+from ....program.steps import FusedStep
 from ....runtime.targets import Target
-from ..core.order import Order, band, row_tiles
+from ..core.order import Order, band, busy_groups, row_tiles, rows_per_group
 from ..epilogue.plan import EpiloguePlan
 from ..operands.product import Chosen, Product
 from ..spec import Choice
-from .config import CONFIGS
+from .config import CONFIGS, Config
+from .decoding import DecodingGemm
 from .kernel import PortableGemm
 
-_LOADING_ROWS = 48  # A tile pays for its own rows, and for about this many more in loading B.
+# Costs are in the time that one row of a tile takes.
+_LOADING_ROWS = 48  # What a tile pays for loading B.
+_DECODING_ROWS = 48  # What it pays for loading and decoding quantised weights.
+_DECODING_SLOWDOWN = 1.15  # Each warp of a decoding tile reads all of its tokens.
+_EXPANDING_ROWS = 270  # What a copy of a tile's weights costs.
 
 
-def _cost(kernel: PortableGemm, problem: Problem, sm_count: int) -> float:
-    rows = problem.rows / problem.groups if problem.kind == "ragged_rows" else problem.rows
-    down = row_tiles(problem, rows, kernel.shape.m)
-    across = ceil_div(problem.columns, kernel.shape.columns)
-    waves = ceil_div(int(down * across * problem.groups), sm_count)
-    return waves * (kernel.shape.m + _LOADING_ROWS)
+class Plan(NamedTuple):
+    kernel: PortableGemm | DecodingGemm
+    product: Product
+
+    def cost(self, sm_count: int) -> float:
+        problem = self.product.step.problem
+        shape = self.kernel.shape
+        across = ceil_div(problem.columns, shape.columns)
+        down = row_tiles(problem, rows_per_group(problem), shape.m)
+        waves = ceil_div(max(int(down * across * busy_groups(problem)), 1), sm_count)
+        if self.kernel.config.decodes:
+            return waves * (shape.m * _DECODING_SLOWDOWN + _DECODING_ROWS)
+        expanding = _EXPANDING_ROWS * across * problem.groups / sm_count if self.product.b.expands else 0
+        return waves * (shape.m + _LOADING_ROWS) + expanding
+
+
+def _plan(plain: Product, epilogue: EpiloguePlan, config: Config, target: Target) -> Plan | None:
+    product = plain.decoding() if config.decodes else plain
+    if product is None:
+        return None
+    kind = DecodingGemm if config.decodes else PortableGemm
+    kernel = kind.within(product.spec(epilogue), config, target.shared_bytes)
+    return Plan(kernel, product) if kernel else None
 
 
 def choose(step: FusedStep, target: Target, wanted: Choice | None) -> Chosen:
-    product = Product.plain(step, has_tma=False)
+    plain = Product.plain(step, has_tma=False)
     for epilogue in EpiloguePlan.of(step).ever_smaller():
-        kernels = (PortableGemm.within(product.spec(epilogue), config, target.shared_bytes) for config in CONFIGS)
-        if fitting := list(filter(None, kernels)):
+        if fitting := list(filter(None, (_plan(plain, epilogue, config, target) for config in CONFIGS))):
             break
-    wished = [kernel for kernel in fitting if wanted and kernel.config == wanted.config]
-    kernel = min(wished or fitting, key=lambda kernel: _cost(kernel, step.problem, target.sm_count))
-    usual = Order(band(step.problem, kernel.shape.m), dynamic=False)
-    return Chosen(kernel, product, wanted.order if wanted and wished and wanted.order else usual)
+    wished = [plan for plan in fitting if wanted and plan.kernel.config == wanted.config]
+    spares_memory = plain.must_decode
+    best = min(
+        wished or fitting, key=lambda plan: (spares_memory and plan.product.b.copied, plan.cost(target.sm_count))
+    )
+    usual = Order(band(step.problem, best.kernel.shape.m), dynamic=False)
+    return Chosen(best.kernel, best.product, wanted.order if wanted and wished and wanted.order else usual)

@@ -1,11 +1,10 @@
 """Prices a K-loop on a problem. `python -m benchmarks.sweep` fits the constants to measurements."""
 
-import math
 from typing import NamedTuple
 
 from ....formats.layouts import COLUMNS, ROWS, ceil_div
 from ..core.constants import MMA_ROWS
-from ..core.order import row_tiles
+from ..core.order import busy_groups, row_tiles, rows_per_group
 from ..operands.product import Product
 from .k_loops.protocol import KLoop
 
@@ -87,11 +86,11 @@ def cycles(k_loop: KLoop, product: Product, sm_count: int, costs: Costs = COSTS)
     problem = product.step.problem
     ragged = problem.kind == "ragged_rows"
     depth = problem.depth / problem.groups if problem.kind == "ragged_depth" else problem.depth
-    busy_groups = -problem.groups * math.expm1(-problem.rows / problem.groups) if ragged else problem.groups
-    rows = problem.rows / busy_groups if ragged else problem.rows  # In each.
+    groups = busy_groups(problem)
+    rows = rows_per_group(problem)
 
     down = row_tiles(problem, rows, config.tile_m)
-    tiles = busy_groups * down * ceil_div(problem.columns, k_loop.shape.columns)
+    tiles = groups * down * ceil_div(problem.columns, k_loop.shape.columns)
     mma_rows = min(MMA_ROWS, config.tile_m)
     mmas = row_tiles(problem, rows, mma_rows)  # Empty ones are skipped.
     live_rows = mma_rows * mmas / down
@@ -111,8 +110,8 @@ def cycles(k_loop: KLoop, product: Product, sm_count: int, costs: Costs = COSTS)
 
     tile_weight_bytes = depth * k_loop.spec.b.bits / 8 * config.tile_n
     streaming = problem.columns / k_loop.shape.columns * tile_weight_bytes / costs.bytes_per_cycle  # One group's.
-    reading = busy_groups * streaming + tile_weight_bytes * costs.last_tile
+    reading = groups * streaming + tile_weight_bytes * costs.last_tile
     total = (working**4 + reading**4) ** 0.25  # The larger of the two, or a little more where they are close.
-    if product.b.copied and product.b.operand.scales:
+    if product.b.expands:
         total += costs.launch + problem.groups * streaming * costs.copied_byte
     return total

@@ -9,7 +9,7 @@ from ....program.steps import FusedStep
 from ....runtime.targets import Target
 from ..core.order import Order, band
 from ..epilogue.plan import EpiloguePlan
-from ..operands.copies import OperandPlan, scaled_along_depth
+from ..operands.copies import has_usual_atoms
 from ..operands.product import Chosen, Product
 from ..spec import Choice
 from . import cost_model
@@ -45,13 +45,12 @@ def _plan(plain: Product, epilogue: EpiloguePlan, config: Config, target: Target
     if not target.clusters_at_once(config.cluster):
         config = replace(config, cluster=1)
     product = plain
-    if config.swapped and scaled_along_depth(plain.b.operand):
-        weights = OperandPlan.packed(plain.b.operand)
-        product = plain._replace(a=plain.a.beside(weights), b=weights)
+    if config.swapped and (decoding := plain.decoding()):
+        product = decoding._replace(a=plain.a.beside(decoding.b))
     spec = product.spec(epilogue)
     k_loop: KLoop
     if config.swapped:
-        k_loop = RegisterWeights(spec, config)
+        k_loop = RegisterWeights(spec, config, stages_atoms=not product.b.copied and has_usual_atoms(product.b.operand))
     elif spec.a.dtype in FP8:
         k_loop = Promoting(spec, config)
     else:
@@ -66,7 +65,8 @@ def plans(step: FusedStep, target: Target) -> list[Plan]:
         candidates = (_plan(plain, epilogue, config, target) for config in CONFIGS)
         if legal := [plan for plan in candidates if not plan.k_loop.unsupported_reason()]:
             break
-    return sorted(legal, key=Plan.cycles)
+    spares_memory = plain.must_decode
+    return sorted(legal, key=lambda plan: (spares_memory and plan.product.b.copied, plan.cycles()))
 
 
 def choose(step: FusedStep, target: Target, wanted: Choice | None) -> Chosen:

@@ -7,13 +7,13 @@ from typing import NamedTuple, Protocol
 
 from ...core.arguments import TileArgs
 from ...core.barriers import BorrowedStage, Stages
-from ...core.constants import CONSUMER_WARPS
+from ...core.constants import CONSUMER_WARPS, PIECE_BYTES
 from ...core.kernel import TensorMaps
 from ...core.scheduler import Tile
 from ...epilogue.driver import EpilogueDriver, Fetch
 from ...isa import instructions as isa
 from ...isa.dsl import Scalar, branches
-from ...operands.loaders import CopyLoader, Issue, Loader, TmaLoader
+from ...operands.loaders import CopyLoader, Issue, Loader, PackedLoader, TmaLoader
 from ...operands.passes import MakeLoader, Pass, make_passes
 from ...operands.shared_memory import SharedMemory
 from ...spec import GemmSpec, OperandSpec, TileShape
@@ -105,7 +105,11 @@ class KLoop(Protocol):
 
 def passes_of(k_loop: KLoop) -> list[Pass]:
     def maker(operand: OperandSpec) -> MakeLoader:
-        kind = CopyLoader if operand.gather else TmaLoader
+        kind: type[Loader] = TmaLoader
+        if operand.gather:
+            kind = CopyLoader
+        elif operand.piece_bytes < PIECE_BYTES:
+            kind = PackedLoader
         return partial(kind, sharers=k_loop.config.cluster, threads=PRODUCER_THREADS)
 
     return make_passes(k_loop.spec, k_loop.shape, maker(k_loop.spec.a), maker(k_loop.spec.b))

@@ -11,20 +11,20 @@ from functools import cached_property
 
 from cutlass import Int32
 
-from .....formats.dtypes import BF16, FP4, HALF
+from .....formats.dtypes import FP4, HALF
 from .....formula.record import RUN
 from ...core.arguments import TileArgs
-from ...core.constants import LINE_BYTES, MMA_ROWS, STEP, STRIP
+from ...core.constants import LINE_BYTES, MMA_ROWS, PIECE_BYTES, STEP, STRIP
 from ...core.kernel import TensorMaps
 from ...core.scheduler import Tile
 from ...epilogue.driver import Fetch
 from ...epilogue.fragments import CELLS, Fragment, from_accumulator
 from ...epilogue.plan import LOADS_IN_FLIGHT, Staging
-from ...isa import convert
 from ...isa import instructions as isa
 from ...isa.dsl import Scalar, Var, loop, select, shared_base
 from ...operands import decoders
-from ...operands.atom_scales import AtomLoader, AtomReader, times_half
+from ...operands.atom_scales import AtomLoader, AtomReader
+from ...operands.block_scales import BlockScales
 from ...operands.descriptors import MMAS_PER_LINE, descriptor, descriptor_step
 from ...operands.loaders import Issue, Loader, read_strip
 from ...operands.passes import stages_per_pass
@@ -45,6 +45,7 @@ class RegisterWeights:
 
     spec: GemmSpec
     config: Config
+    stages_atoms: bool = False  # TMA brings the scales. Otherwise the decoding lanes fetch them.
 
     @property
     def line_bytes(self) -> int:
@@ -73,8 +74,11 @@ class RegisterWeights:
 
     @property
     def atom_loader(self) -> AtomLoader | None:
-        weights = self.spec.b
-        return AtomLoader(weights.scales, self.shape, weights.indirect) if weights.scales else None
+        return (
+            AtomLoader(self.spec.b.scales, self.shape, self.spec.b.indirect)
+            if self.stages_atoms and self.spec.b.scales
+            else None
+        )
 
     @cached_property
     def memory(self) -> SharedMemory:
@@ -95,7 +99,7 @@ class RegisterWeights:
 
     @property
     def needs_copy_threads(self) -> bool:
-        return self.spec.gathers
+        return self.spec.gathers or self.spec.b.piece_bytes < PIECE_BYTES
 
     def unsupported_reason(self) -> str | None:
         spec = self.spec
@@ -216,35 +220,36 @@ class _WeightReader:
         self._base = isa.settled(shared_base())
         # Through a shuffle, or what follows from it would be kept between tiles, spilled, and reloaded in each stage.
         lane = isa.shuffle(isa.lane_index(), isa.lane_index())
+        if k_loop.spec.b.bits == 16:
+            return
+        self._decoder = self._make_decoder(lane)
+        held = [offset + lower for offset in offsets for lower in (0, 8)]
+        self._scales: AtomReader | BlockScales
         if k_loop.atom_loader:
-            self._decoder = self._make_decoder(lane)
-            held = [offset + lower for offset in offsets for lower in (0, 8)]
-            self._scales = AtomReader(k_loop.atom_loader, args, tile, self._decoder.own_row, held)
+            self._scales = AtomReader(k_loop.atom_loader, args, tile, self._decoder, held, k_loop.spec.a.dtype)
+        else:
+            self._scales = BlockScales(k_loop.spec, k_loop.shape, args, tile, self._decoder, held)
 
     def _make_decoder(self, lane: Scalar) -> decoders.Decoder:
         k_loop = self._k_loop
-        dtype = k_loop.spec.b.dtype
-        if dtype == FP4:
-            return decoders.Fp4Decoder(
-                k_loop.line_bytes,
-                self._row,
-                lane,
-                self._base,
-                k_loop.memory.table_offset,
-                spares_memory=k_loop.shape.m > MMA_ROWS,
-            )
-        kind = decoders.ShuffledFp8Decoder if k_loop.spec.a.shuffled else decoders.Fp8Decoder
-        return kind(dtype, k_loop.line_bytes, self._row, lane)
+        if k_loop.spec.b.dtype != FP4:
+            return decoders.make_decoder(k_loop.spec.b, k_loop.spec.a, k_loop.line_bytes, self._row, lane)
+        decoder = decoders.TableFp4Decoder(FP4, k_loop.line_bytes, self._row, lane)
+        decoder.use_table(self._base + k_loop.memory.table_offset, lane, spares_memory=k_loop.shape.m > MMA_ROWS)
+        return decoder
 
     def open(self, index: Scalar, number: Scalar) -> None:
         """Turns to stage `index`, which is the tile's stage `number`."""
         k_loop = self._k_loop
         memory = k_loop.memory
         self._stage = self._base + index * memory.layout.operand_bytes + k_loop.panels * k_loop.panel_bytes
-        if k_loop.atom_loader:
-            self._decoder.open(self._stage)
-            self._scales.open(self._base + memory.scales_offset + index * memory.layout.scale_bytes)
-            self._scales.stage_number = number
+        if k_loop.spec.b.bits == 16:
+            return
+        self._decoder.open(self._stage)
+        if isinstance(self._scales, AtomReader):
+            self._scales.turn_to(self._base + memory.scales_offset + index * memory.layout.scale_bytes, number)
+        else:
+            self._scales.turn_to(number)
 
     def read(self, step: int) -> list[list[Scalar]]:
         """The MMA's four registers for each strip, at that step into the stage's depth."""
@@ -252,9 +257,7 @@ class _WeightReader:
         if weights.bits == 16:
             return [read_strip(self._stage, weights, self._row + offset, step, 8) for offset in self._offsets]
         places = [(lower, further) for further in range(2) for lower in (0, 8)]
-        return [[self._pair(offset + lower, step, further) for lower, further in places] for offset in self._offsets]
-
-    def _pair(self, below: int, step: int, further: int) -> Scalar:
-        factors, half = self._scales.factor(below, step)
-        scaled = times_half(self._decoder.pair(below, step, further), factors, half)
-        return convert.recode_pair(scaled, BF16, self._k_loop.spec.a.dtype)
+        return [
+            [self._scales.weights(offset + lower, step, further) for lower, further in places]
+            for offset in self._offsets
+        ]
