@@ -9,6 +9,7 @@ import plain
 import pytest
 import torch
 from libraries import library
+from processes import python
 from test_raw_kernels import square, square_on_host
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -317,3 +318,20 @@ def test_under_checkpointing_a_buffer_is_added_to_once_before_the_hooks(where, r
     for _ in range(3):
         checkpoint(case.loss, case.x, use_reentrant=reentrant).backward()
     assert seen == [4, 8, 12] and case.added() == 12 and (case.x.grad == 48).all()
+
+
+def test_a_fresh_process_counts_its_first_call_and_loads_an_exported_program(tmp_path):
+    x, w = layer_inputs("cpu", "linear")
+    program = torch.export.export(Module(lambda x, w: fusemm.linear(x, fusemm.quantize(w, "mxfp8"))), (x, w))
+    torch.export.save(program, tmp_path / "layer.pt2")
+    torch.save((x, w, program.module()(x, w)), tmp_path / "tensors.pt")
+    script = """if True:
+        import torch, fusemm
+        from torch.utils.flop_counter import FlopCounterMode
+        x, w, y = torch.load("tensors.pt")
+        with FlopCounterMode(display=False) as counter:
+            fusemm.linear(x, w)
+        assert counter.get_total_flops() == 2 * 8 * 32 * 32
+        import fusemm.torch
+        assert torch.equal(torch.export.load("layer.pt2").module()(x, w), y)"""
+    python("-c", script, cwd=tmp_path)

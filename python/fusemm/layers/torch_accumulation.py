@@ -14,23 +14,10 @@ class Accumulator:
     """A weight's buffer, and the place in the autograd graph that its gradient would go to."""
 
     def __init__(self, name: str, weight: torch.Tensor, buffer: torch.Tensor) -> None:
-        self.label = f"accumulate_grads[{name!r}]"
+        self.label = _label(name)
         self.buffer = buffer
-        self._check(weight)
         self._edge = torch.autograd.graph.get_gradient_edge(weight)
         self._had_hooks = bool(weight._backward_hooks)
-
-    def _check(self, weight: torch.Tensor) -> None:
-        buffer = self.buffer
-        if not isinstance(buffer, torch.Tensor):
-            raise ValueError(f"{self.label} must be a tensor, got {type(buffer).__name__}")
-        torch_gate.check(self.label, buffer)
-        found = (buffer.dtype, buffer.shape, buffer.device)
-        if found != (torch.float32, weight.shape, weight.device):
-            raise ValueError(f"{self.label} must be float32 {tuple(weight.shape)} on {weight.device}, got {found}")
-        repeats = any(extent > 1 and not stride for extent, stride in zip(buffer.shape, buffer.stride(), strict=True))
-        if repeats or buffer._is_zerotensor():
-            raise ValueError(f"{self.label} must have memory of its own for each element")
 
     def is_used(self) -> bool:
         """Whether the running backward pass has any use for the weight's gradient."""
@@ -75,20 +62,32 @@ def _adds_to_grad(node: Any) -> bool:
         return False
 
 
-def accumulators_for(
-    layer: Layer, tensors: Mapping[str, Any], options: Options, buffers: Mapping[str, Any]
-) -> dict[str, Accumulator]:
-    """Checks a call's `accumulate_grads`. Later changes to the caller's dict do not reach the result."""
+def _label(name: str) -> str:
+    return f"accumulate_grads[{name!r}]"
+
+
+def _check_buffer(label: str, buffer: Any, weight: torch.Tensor) -> None:
+    if not isinstance(buffer, torch.Tensor):
+        raise ValueError(f"{label} must be a tensor, got {type(buffer).__name__}")
+    torch_gate.check(label, buffer)
+    found = (buffer.dtype, buffer.shape, buffer.device)
+    if found != (torch.float32, weight.shape, weight.device):
+        raise ValueError(f"{label} must be float32 {tuple(weight.shape)} on {weight.device}, got {found}")
+    repeats = any(extent > 1 and not stride for extent, stride in zip(buffer.shape, buffer.stride(), strict=True))
+    if (repeats and buffer.numel()) or buffer._is_zerotensor():
+        raise ValueError(f"{label} must have memory of its own for each element")
+
+
+def check_buffers(layer: Layer, tensors: Mapping[str, Any], options: Options, buffers: Mapping[str, Any]) -> None:
+    """Checks a call's `accumulate_grads`."""
     if not isinstance(buffers, Mapping):
         raise ValueError(f"accumulate_grads must map names of weights to buffers, got {type(buffers).__name__}")
     if torch._C._are_functorch_transforms_active() or torch.compiler.is_exporting() or torch.jit.is_tracing():
         raise ValueError("accumulate_grads cannot be used under torch.func, torch.export or torch.jit.trace")
-    accumulators = {}
     for name, buffer in buffers.items():
         weight = tensors.get(name)
         is_trainable = name in layer.weights and name in layer.trainable(options)
-        if not (is_trainable and isinstance(weight, torch.Tensor) and weight.requires_grad):
+        if not is_trainable or weight is None or not getattr(weight, "requires_grad", False):
             raise ValueError(f"accumulate_grads names {name!r}, which is not a weight of this layer that requires grad")
         torch_gate.check(name, weight)
-        accumulators[name] = Accumulator(name, weight, buffer)
-    return accumulators
+        _check_buffer(_label(name), buffer, weight)

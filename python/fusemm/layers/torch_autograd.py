@@ -13,7 +13,7 @@ from ..engine.torch_routes import FORWARD_MODE
 from ..tensor_adapter import torch_gate
 from . import torch_ops
 from .layer import Layer, Options, gradient_name
-from .torch_accumulation import Accumulator, accumulators_for
+from .torch_accumulation import Accumulator, check_buffers
 
 Tensors = dict[str, Any]
 
@@ -23,7 +23,7 @@ _END_DTYPES = (torch.int32, torch.int64)
 
 def apply(layer: Layer, tensors: Tensors, options: Options, accumulate_grads: Mapping[str, Any] | None) -> torch.Tensor:
     """The layer's result. `tensors` holds the inputs that were given, and may be changed."""
-    if accumulate_grads is not None:
+    if accumulate_grads:
         return _apply_accumulating(layer, tensors, options, accumulate_grads)
     _convert(layer, tensors, options)
     save = _needs_gradient(layer, tensors, options)
@@ -34,17 +34,12 @@ def apply(layer: Layer, tensors: Tensors, options: Options, accumulate_grads: Ma
     return layer.run_forward(tensors, options, False)["y"]
 
 
-def _apply_accumulating(layer: Layer, tensors: Tensors, options: Options, buffers: Mapping[str, Any]) -> torch.Tensor:
-    if isinstance(buffers, Mapping) and not buffers:
-        return apply(layer, tensors, options, None)
-    return _accumulate_outside_graph(layer, tensors, options, buffers)
-
-
 @torch.compiler.disable  # A compiled backward pass cannot write into a buffer of the caller's.
-def _accumulate_outside_graph(layer: Layer, tensors: Tensors, options: Options, buffers: Mapping[str, Any]) -> Any:
-    accumulators = accumulators_for(layer, tensors, options, buffers)
+def _apply_accumulating(layer: Layer, tensors: Tensors, options: Options, buffers: Mapping[str, Any]) -> Any:
+    check_buffers(layer, tensors, options, buffers)
     if not torch.is_grad_enabled():
         return apply(layer, tensors, options, None)
+    accumulators = {name: Accumulator(name, tensors[name], buffer) for name, buffer in buffers.items()}
     _convert(layer, tensors, options)
     return _Eager.apply((layer, options, tuple(tensors), accumulators), *tensors.values())
 

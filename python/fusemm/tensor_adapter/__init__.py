@@ -47,11 +47,13 @@ is_torch_tensor = register(TorchAdapter()).matches
 
 
 def detect_framework(tensor: Any) -> str:
+    """The name of the array's library, or "unknown"."""
     adapter = adapter_for(tensor)
     return adapter.name if adapter else "unknown"
 
 
 def get_shape(tensor: Any) -> tuple[int, ...]:
+    """As stored: packed FP4 counts bytes."""
     adapter = adapter_for(tensor)
     return tuple(adapter.describe(tensor).shape if adapter and not hasattr(tensor, "shape") else tensor.shape)
 
@@ -78,6 +80,7 @@ def get_device(tensor: Any) -> Any:
 
 
 def get_data_ptr(tensor: Any) -> int:
+    """The address of the first element. NumPy arrays are refused, as they have none on a device."""
     if hasattr(tensor, "data_ptr"):
         return tensor.data_ptr()
     adapter = adapter_for(tensor)
@@ -87,6 +90,7 @@ def get_data_ptr(tensor: Any) -> int:
 
 
 def get_version(tensor: Any) -> int:
+    """torch's count of in-place changes, and 0 for any other array."""
     return tensor._version if is_torch_tensor(tensor) and not tensor.is_inference() else 0
 
 
@@ -96,15 +100,18 @@ def to_host_list(tensor: Any) -> list[Any]:
 
 
 def pad_to_ndim(tensor: Any, ndim: int) -> Any:
+    """A view with axes of one element added at the end. None stays None."""
     missing = 0 if tensor is None else ndim - len(tensor.shape)
     return tensor[(..., *[None] * missing)] if missing > 0 else tensor
 
 
 def canonicalize_unit_dim_strides(shape: Sequence[int], stride: Sequence[int]) -> tuple[int, ...]:
+    """Gives each axis of one element the same stride, so that equal layouts compare equal."""
     return tuple(math.prod(shape) if extent == 1 else step for extent, step in zip(shape, stride, strict=True))
 
 
 def default_stream(framework: str) -> Any:
+    """As a `CUstream`: torch's current stream, and for other libraries the default one."""
     from cuda.bindings.driver import CUstream
 
     on_torch = framework == "torch" and sys.modules["torch"].cuda.is_available()
@@ -112,6 +119,7 @@ def default_stream(framework: str) -> Any:
 
 
 def allocate_byte_workspace(framework: str, nbytes: int, device: Any) -> Any:
+    """A uint8 array of at least one byte."""
     if framework == "numpy":
         raise ValueError("Unsupported tensor framework 'numpy' for a device workspace")
     if hasattr(device, "platform"):
@@ -125,6 +133,7 @@ def allocate_byte_workspace(framework: str, nbytes: int, device: Any) -> Any:
 
 
 def framework_dtype(dtype: Any, framework: str) -> Any:
+    """A dtype in any spelling, as "torch" or "jax" has it."""
     name = dtype_name(dtype)
     if framework not in ("torch", "jax"):
         raise ValueError(f"Unsupported tensor framework '{framework}'")
@@ -134,6 +143,7 @@ def framework_dtype(dtype: Any, framework: str) -> Any:
 
 
 def cuda_is_available() -> bool:
+    """Whether there is a GPU, by torch's account if torch is loaded."""
     from ..runtime import device
 
     return sys.modules["torch"].cuda.is_available() if "torch" in sys.modules else device.count() > 0

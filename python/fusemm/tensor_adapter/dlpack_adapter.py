@@ -1,10 +1,12 @@
+"""A base for the adapter of any library that offers DLPack."""
+
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from ..formats.dtypes import FP4
-from .protocol import ArrayInfo, Device, Shape, TensorAdapter
+from .protocol import ALIGNMENT, ArrayInfo, Device, Shape, TensorAdapter
 
 
 def _borrow(tensor: Any) -> Any:
@@ -27,7 +29,7 @@ class DLPackAdapter(TensorAdapter):
         view = _borrow(tensor)
         device = Device(view.device.type, None if view.device.type == "cpu" else view.device.index)
         dtype = FP4 if str(view.dtype).startswith(FP4) else str(view.dtype)
-        return ArrayInfo(dtype, tuple(view.shape), tuple(view.strides), device, view.data_ptr() % 16 == 0)
+        return ArrayInfo(dtype, tuple(view.shape), tuple(view.strides), device, view.data_ptr() % ALIGNMENT == 0)
 
     def address(self, tensor: Any) -> int:
         return _borrow(tensor).data_ptr()

@@ -11,10 +11,13 @@ from .protocol import ArrayInfo, Device, Shape, TensorAdapter, row_major_strides
 
 
 def as_device(device: Any) -> Device:
+    """One of JAX's devices as ours."""
     return Device("cuda" if device.platform == "gpu" else device.platform, device.id)
 
 
 class JaxAdapter(TensorAdapter):
+    """Its arrays are immutable, so a call only returns new ones."""
+
     name = "jax"
     functional = True
 

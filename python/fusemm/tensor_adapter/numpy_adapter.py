@@ -1,10 +1,12 @@
+"""NumPy arrays, which the host back end runs on."""
+
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..formats.dtypes import FP4, U8
-from .protocol import ArrayInfo, Device, Shape, TensorAdapter
+from .protocol import ALIGNMENT, ArrayInfo, Device, Shape, TensorAdapter
 
 HOST = Device("cpu")
 
@@ -17,17 +19,21 @@ def stored_name(dtype: np.dtype) -> str:
 
 
 class NumpyAdapter(TensorAdapter):
+    """Takes any strides that are whole elements."""
+
     name = "numpy"
 
     def matches(self, tensor: Any) -> bool:
         return isinstance(tensor, np.ndarray)
 
     def describe(self, tensor: Any) -> ArrayInfo:
-        dtype, size = stored_name(tensor.dtype), max(tensor.itemsize, 1)
+        dtype = stored_name(tensor.dtype)
+        size = max(tensor.itemsize, 1)
         if any(stride % size for stride in tensor.strides):
             dtype = f"{dtype} with strides that split elements"
         strides = tuple(stride // size for stride in tensor.strides)
-        return ArrayInfo(dtype, tensor.shape, strides, HOST, self.address(tensor) % 16 == 0, tensor.flags.writeable)
+        aligned = self.address(tensor) % ALIGNMENT == 0
+        return ArrayInfo(dtype, tensor.shape, strides, HOST, aligned, tensor.flags.writeable)
 
     def address(self, tensor: Any) -> int:
         return tensor.__array_interface__["data"][0]

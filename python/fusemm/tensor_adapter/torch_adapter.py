@@ -53,7 +53,7 @@ class TorchAdapter(TensorAdapter):
         torch_gate.check(name, tensor)
 
     @property
-    def mark_written(self) -> Callable[[Sequence[Any]], None]:  # type: ignore[override]
+    def mark_written(self) -> Callable[[Sequence[Any]], None]:
         """Bumps versions, or autograd would use a saved tensor that has since been overwritten."""
         return sys.modules["torch"]._C._increment_version
 
