@@ -64,6 +64,7 @@ def _our_forward(w: Workload):
 
 
 def forward(w: Workload) -> Contest:
+    """The gate and up projection with SwiGLU, dense or grouped."""
     ends = w.ends if w.experts else None
     ours, in_halves = _our_forward(w)
     paired = from_halves(w.w_up, "pairs", -2)
@@ -113,6 +114,7 @@ def _dswiglu(dy, w_down, pre, prob, ends):
 
 
 def dglu(w: Workload) -> Contest:
+    """The gradient through the down projection and SwiGLU."""
     arguments = dglu_arguments(w, from_halves(w.pre, "blocks32", -1))
     ones = torch.ones(w.experts, device="cuda")
     operands = w.dy, w.w_down, from_halves(w.pre, "pairs", -1), w.prob, w.offsets
@@ -143,6 +145,7 @@ def dglu(w: Workload) -> Contest:
 
 
 def wgrad(w: Workload) -> Contest:
+    """The gradient of the gate and up weights."""
     return Contest(
         2 * w.unit_flops,
         {

@@ -136,14 +136,16 @@ def compile_all(jobs):
         return [job for job, ok in zip(jobs, pool.map(_compiles, jobs, chunksize=1), strict=True) if ok]
 
 
+def _takes(kernel: str, choice) -> bool:
+    _, tile_n, _, _, cluster_n = choice
+    if kernel.startswith("gather") and cluster_n > 1:
+        return False
+    return not kernel.endswith("act") or tile_n % 32 == 0
+
+
 def search() -> None:
-    jobs = [
-        (kernel, choice)
-        for kernel in _small_calls()
-        for choice in SPACE
-        if not (kernel.startswith("gather") and choice[4] > 1) and not (kernel.endswith("act") and choice[1] % 32)
-    ]
-    jobs = compile_all(jobs)
+    """Times every config of every kernel on every workload, and records the winners."""
+    jobs = compile_all([(kernel, choice) for kernel in _small_calls() for choice in SPACE if _takes(kernel, choice)])
     winners = {}
     workloads = data.load("dense", "grouped")
     while workloads:

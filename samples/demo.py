@@ -31,6 +31,10 @@ def in_jax(on_gpu):
     return np.asarray(jax.jit(lambda x, w: fusemm.linear(x, w, activation="swiglu"))(*arrays))
 
 
+def in_numpy(on_gpu):
+    return fusemm.linear(x, w, activation="swiglu")
+
+
 def sees_gpu(framework):
     if not device.count() or device.facts(0).capability not in device.ARCHITECTURES:
         return False
@@ -39,10 +43,10 @@ def sees_gpu(framework):
 
 
 installed = [name for name in ("torch", "jax") if find_spec(name)]
-framework = next(filter(sees_gpu, installed), None)
-on_gpu = framework is not None
-framework = framework or next(iter(installed), "numpy")
-run = {"torch": in_torch, "jax": in_jax, "numpy": lambda on_gpu: fusemm.linear(x, w, activation="swiglu")}[framework]
+with_gpu = next(filter(sees_gpu, installed), None)
+on_gpu = with_gpu is not None
+framework = with_gpu or next(iter(installed), "numpy")
+run = {"torch": in_torch, "jax": in_jax, "numpy": in_numpy}[framework]
 y = run(on_gpu).astype(np.float64)
 
 gate, up = np.split(x.astype(np.float64) @ w.astype(np.float64).T, 2, axis=1)

@@ -49,7 +49,11 @@ FAMILIES = [
 
 
 def _kind(config: Any) -> str:
-    return next((kind for kind in ("swapped", "lends") if getattr(config, kind, False)), "plain")
+    """Only Hopper's configs have these fields."""
+    for kind in ("swapped", "lends"):
+        if getattr(config, kind, False):
+            return kind
+    return "plain"
 
 
 def block_of(family: Family, gpu: device.Facts) -> Block:
@@ -92,7 +96,8 @@ def sanitize(family: Family, tools: Sequence[str]) -> list[Outcome]:
     outcomes = []
     for tool in tools:
         start = time.monotonic()
-        ended = run_child(partial(_run_family, family), ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"])
+        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        ended = run_child(partial(_run_family, family), command, timeout=1200)
         faults = [outcome.fault for outcome in ended.outcomes if outcome.fault]
         if ended.failure or not ended.outcomes or "SUMMARY: 0 " not in ended.log:
             log = re.sub(r"_Int64\w+", "", ended.log)  # Kernels' names end in the types of all their arguments.

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from fusemm.tools.verify import ONE_THREAD
 
-TIMEOUT_S = 900
 _MARK = "outcome: "  # Begins the lines on which a child reports.
 
 
@@ -39,8 +38,8 @@ class Ended(NamedTuple):
     failure: str | None
 
 
-def run_child(cases: Cases, wrapper: Sequence[str] = ()) -> Ended:
-    """Runs `cases` in a new process, under the command `wrapper` if there is one."""
+def run_child(cases: Cases, wrapper: Sequence[str] = (), timeout: int = 400) -> Ended:
+    """Runs `cases` in a new process, under the command `wrapper` if there is one, for `timeout` seconds at most."""
     command = [*wrapper, sys.executable, "-m", __name__, pickle.dumps(cases).hex()]
     try:
         done = subprocess.run(
@@ -48,14 +47,14 @@ def run_child(cases: Cases, wrapper: Sequence[str] = ()) -> Ended:
             env=os.environ | ONE_THREAD,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            timeout=TIMEOUT_S,
+            timeout=timeout,
             check=False,
         )
         output = done.stdout
         failure = f"exit status {done.returncode}" if done.returncode else None
     except subprocess.TimeoutExpired as expired:
         output = expired.stdout or b""
-        failure = f"no end after {TIMEOUT_S} s"
+        failure = f"no end after {timeout} s"
     outcomes = []
     log = []
     for line in output.decode(errors="replace").splitlines():

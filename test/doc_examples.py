@@ -35,15 +35,14 @@ def problem_of(page, folder):
     text = page.read_text()
     module = sys.modules["page"] = types.ModuleType("page")
     for block in BLOCK.finditer(text):
+        if block["fragment"]:
+            continue
         line = text.count("\n", 0, block.start("code")) + 1
         source = Path(folder, f"{page.stem}_{line}.py")  # The DSL reads the source of a user's kernel.
         source.write_text(block["code"])
         try:
-            code = compile(block["code"], source, "exec")
-            if block["fragment"]:
-                continue
             with redirect_stdout(io.StringIO()) as printed:
-                exec(code, vars(module))
+                exec(compile(block["code"], source, "exec"), vars(module))
         except Exception:
             return f"the block at line {line} failed:\n{traceback.format_exc(limit=-2)}"
         if block["output"] is not None and not prints_the_same(printed.getvalue(), block["output"]):

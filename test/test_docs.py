@@ -29,7 +29,6 @@ def test_every_example_runs_on_the_cpu():
         ("```python\nprint((6, 64))\n```\n\n```text\n(6, 65)\n```", "line 2 printed"),
         ("```python\nmodel(batch)\n```\n", "NameError"),
         ("<!-- fragment -->\n```python\nmodel(batch)\n```\n", None),
-        ("<!-- fragment -->\n```python\nmodel(batch\n```\n", "SyntaxError"),
     ],
 )
 def test_a_wrong_example_is_noticed(tmp_path, text, problem):

@@ -5,6 +5,9 @@ import inspect
 import json
 import re
 from enum import Enum
+from functools import cache
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -68,16 +71,38 @@ def test_a_missing_dependency_is_an_import_error():
         fusemm.no_such  # noqa: B018
 
 
-def imports(path):
-    tree, package = ast.parse(path.read_text()), path.relative_to(PACKAGE.parent).parts[:-1]
-    for node in ast.walk(tree):
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_name(path): path for path in PACKAGE.rglob("*.py")}
+
+
+def statements_that_run(node):
+    """All below `node`, less what only type checkers see."""
+    only_typing = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    for child in node.orelse if only_typing else ast.iter_child_nodes(node):
+        yield child
+        yield from statements_that_run(child)
+
+
+@cache
+def imports(module):
+    """The full name of all that a module imports, inside functions too."""
+    path = MODULES[module]
+    package = module if path.name == "__init__.py" else module.rpartition(".")[0]
+    names = []
+    for node in statements_that_run(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            base = ".".join(
-                [*package[: len(package) + 1 - node.level][: 99 * bool(node.level)], *filter(None, [node.module])]
-            )
-            yield from (f"{base}.{alias.name}" for alias in node.names)
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{source}.{alias.name}" for alias in node.names]
+    return names
+
+
+def within(name, package):
+    return f"{name}.".startswith(f"{package}.")
 
 
 # A module imports only from its own line and from those above it.
@@ -100,22 +125,83 @@ ORDER = (
     "torch jax",
     "tools __main__",
 )
+# The same inside `backends/cute`. There, the folders of one line never import each other either.
+CUTE_ORDER = (
+    "isa",
+    "core",
+    "epilogue",
+    "spec",
+    "operands",
+    "sm80 sm90 sm100",
+    "small",
+    "mainloops",
+    "lowering",
+    "tuned",
+    "compiler",
+)
 
 
-def rank(module):
-    for number, line in enumerate(ORDER):
-        if any(f"{module}.".startswith(f"fusemm.{name}.") for name in line.split()):
-            return number
+def place_in(order, package, name):
+    """The number of the line that holds `name`, and its entry there."""
+    for number, line in enumerate(order):
+        for entry in line.split():
+            if within(name, f"{package}.{entry}"):
+                return number, entry
     return None
 
 
+def imports_among(order, package):
+    """Each import within the package: the module, its place, the imported name and its place."""
+    for module in MODULES:
+        if within(module, package) and MODULES[module].name != "__init__.py":
+            assert place_in(order, package, module), f"{module} has no place in the order"
+        for name in imports(module):
+            own, other = place_in(order, package, module), place_in(order, package, name)
+            if own and other:
+                yield module, own, name, other
+
+
 def test_imports_point_one_way():
-    for path in PACKAGE.rglob("*.py"):
-        place = path.relative_to(PACKAGE).as_posix()
-        own = rank("fusemm." + place.removesuffix(".py").replace("/", "."))
-        for name in imports(path):
-            if None not in (own, rank(name)):
-                assert rank(name) <= own, f"{place} imports {name}"
+    for module, (own_line, _), name, (other_line, _) in imports_among(ORDER, "fusemm"):
+        assert other_line <= own_line, f"{module} imports {name}"
+
+
+def test_imports_point_one_way_among_the_kernels():
+    for module, own, name, other in imports_among(CUTE_ORDER, "fusemm.backends.cute"):
+        assert other[0] < own[0] or other == own, f"{module} imports {name}"
+
+
+def test_no_imports_form_a_cycle():
+    """An import also runs the `__init__` of each package on its way, unless the importer is in that package."""
+    graph = {module: set() for module in MODULES}
+    for module in MODULES:
+        for name in imports(module):
+            on_the_way = sorted((other for other in MODULES if within(name, other)), key=len)
+            graph[module] |= {*on_the_way[-1:], *(other for other in on_the_way if not within(module, other))}
+        graph[module].discard(module)
+    # The one exception: an operation loads its torch operator when first needed, and the operator calls it back.
+    graph["fusemm.engine.operation"].remove("fusemm.engine.torch_operator")
+    TopologicalSorter(graph).prepare()  # Raises with the modules of a cycle.
+
+
+# What may be imported only by some modules, as a pattern for their names. Most name their framework.
+RESTRICTED = {
+    "torch": r"torch|formats\.(arrays|trees)",
+    "jax": r"jax|backends\.xla|formats\.(arrays|trees)",
+    "transformers": r"fusemm\.torch\.transformers",
+    "cutlass.cute": r"fusemm\.(backends\.(cute|xla)|jax|raw|pushpull\.(kernels|backends))",
+    "cutlass._mlir": r"cute\.isa\.(dsl|compat)",
+    "cutlass._mlir.dialects.nvvm": r"cute\.isa\.compat",
+}
+PEERS = ("quack", "cudnn", "cupy", "triton")
+
+
+def test_frameworks_are_imported_only_where_they_belong():
+    for module in MODULES:
+        for name in imports(module):
+            assert not any(within(name, peer) for peer in PEERS), f"{module} imports {name}"
+            for restricted, importers in RESTRICTED.items():
+                assert not within(name, restricted) or re.search(importers, module), f"{module} imports {name}"
 
 
 def test_info():
