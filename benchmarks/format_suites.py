@@ -1,6 +1,8 @@
 """Narrow formats beside our bf16 and beside torch's FP8."""
 
+import os
 from functools import partial
+from unittest import mock
 
 import torch
 from torch.nn.functional import silu
@@ -10,13 +12,15 @@ import fusemm
 from .contest import OURS, SHORT_BURSTS, Contest, Entrant, assert_close
 from .data import Workload, from_halves, to_halves
 from .kernel_suites import compiled, grouped_glu
+from .timing import graphed
 
 FORMATS = ("mxfp8", "mxfp4", "nvfp4")
+WEIGHT_FORMATS = {name: {} for name in ("fp8_block", "fp8_channel", *FORMATS)} | {"int4": {"group_size": 128}}
 _BF16_RESULTS = {"ab12_dtype": torch.bfloat16, "c_dtype": torch.bfloat16}
 
 
 def _speeds(ms: dict[str, float]) -> dict[str, dict[str, float]]:
-    return {"speed over bf16": {name: ms[OURS] / ms[name] for name in FORMATS}}
+    return {"speed over bf16": {name: ms[OURS] / time for name, time in ms.items() if name != OURS}}
 
 
 def _swiglu(w: Workload, a, b, **options):
@@ -52,6 +56,26 @@ def decode(w: Workload) -> Contest:
         entrants[name] = Entrant(partial(linear, weights), None)
         assert_close(name, linear(weights), linear(fusemm.dequantize(weights).bfloat16()))
     return Contest(2 * w.unit_flops, entrants, derive=_speeds, **SHORT_BURSTS)
+
+
+def moe_decode(w: Workload) -> Contest:
+    """The whole layer in every format, beside the same with bf16 weights."""
+    tokens = w.rows // w.top_k
+    routing = {"expert_ids": w.choices, "expert_weights": w.prob.view(tokens, w.top_k)}
+    layer = partial(fusemm.moe, w.x[:tokens], **routing)
+    entrants = {OURS: Entrant(graphed(partial(layer, w.w_up, w.w_down)), lambda result: [])}
+    for name, options in WEIGHT_FORMATS.items():
+        weights = [fusemm.quantize(weight, name, **options) for weight in (w.w_up, w.w_down)]
+        replay = graphed(partial(layer, *weights))
+        assert_close(name, replay(), layer(*(fusemm.dequantize(q).bfloat16() for q in weights)))
+        entrants[name] = Entrant(replay, None)
+    return Contest(0, entrants, derive=_speeds, **SHORT_BURSTS)
+
+
+def portable_moe_decode(w: Workload) -> Contest:
+    """A graph keeps the kernels that it was captured with."""
+    with mock.patch.dict(os.environ, FUSEMM_MAINLOOP="portable"):
+        return moe_decode(w)
 
 
 def _activate(pre):

@@ -64,6 +64,21 @@ SUITES = {
         "`fusemm.linear` with SwiGLU and bf16 tokens. The time is that with bf16 weights. With 64 tokens, as in "
         "`llama3-8b-decode`, FP4 is bound by expanding and multiplying, so it gains less where memory is faster.",
     ),
+    "moe-decode": Suite(
+        "A Qwen3-30B-A3B layer with quantised weights",
+        "format_suites.moe_decode",
+        _family("moe-decode"),
+        "The whole of `fusemm.moe`, routing included, replayed as a CUDA graph. The time is that with bf16 weights. "
+        "INT4 has groups of 128.",
+        compiles_peers=False,
+    ),
+    "portable-decode": Suite(
+        "The same layer on the portable mainloop",
+        "format_suites.portable_moe_decode",
+        _family("moe-decode"),
+        "The kernels of SM80, forced on this GPU, with bf16 weights too.",
+        compiles_peers=False,
+    ),
     "scaled": Suite(
         "Block-scaled inputs beside our bf16",
         "format_suites.scaled",

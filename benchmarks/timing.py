@@ -17,6 +17,20 @@ def _flush_buffer() -> torch.Tensor:
     return torch.zeros(2**27, dtype=torch.int32, device="cuda")
 
 
+def graphed(run: Run) -> Run:
+    """The call as a CUDA graph, which takes no host time between its kernels."""
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = run()
+
+    def replay(inputs: Run = run) -> Any:  # The default keeps alive the tensors that the graph reads.
+        graph.replay()
+        return result
+
+    return replay
+
+
 def by_events(run: Run, count: int, flush: bool) -> float:
     """Median milliseconds on the device, once the first third has settled the clock.
 

@@ -39,3 +39,9 @@ def mutable(request):
 @pytest.fixture(params=_libraries("cpu", "cuda"))
 def where(request):
     return request.param
+
+
+@pytest.fixture(params=["torch", "jax"])
+def framework(request, where):
+    """Those that differentiate."""
+    return library(f"{request.param}-{where}")

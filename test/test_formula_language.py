@@ -71,7 +71,8 @@ def test_expressions_match_numpy(where):
 def test_expressions_compile_for_a_gpu():
     @fusemm.epilogue
     def total(acc, y: f.RowVector):
-        return sum(expression(f, y, y + 1) for expression in EXPRESSIONS.values()) + block_max(acc == y, 1, 16)
+        by_block = f.where(block_max(acc == y, 1, 16) > 0, acc, y)
+        return sum(expression(f, y, y + 1) for expression in EXPRESSIONS.values()) + by_block
 
     (launch,) = launches_of(lambda: total(ONES, ONES, y=SPECIAL), Target("sm_90a", 132))
     assert compiler.build_object(launch, "sm_90a").startswith(b"\x7fELF")

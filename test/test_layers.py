@@ -75,11 +75,6 @@ def compare(found, wanted, dtype):
         assert_close(name, found[name], wanted[name], 2e-4 if dtype == F32 else 1e-2)
 
 
-@pytest.fixture(params=["torch", "jax"])
-def framework(request, where):
-    return library(f"{request.param}-{where}")
-
-
 @every_case
 def test_outputs_and_gradients_match_torch_autograd(framework, label):
     layer, arrays, options = build(label)

@@ -179,8 +179,6 @@ def test_no_imports_form_a_cycle():
             on_the_way = sorted((other for other in MODULES if within(name, other)), key=len)
             graph[module] |= {*on_the_way[-1:], *(other for other in on_the_way if not within(module, other))}
         graph[module].discard(module)
-    # The one exception: an operation loads its torch operator when first needed, and the operator calls it back.
-    graph["fusemm.engine.operation"].remove("fusemm.engine.torch_operator")
     TopologicalSorter(graph).prepare()  # Raises with the modules of a cycle.
 
 

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -19,8 +19,12 @@ from ..tensor_adapter import torch_gate
 from ..tensor_adapter.protocol import ArrayInfo, Device, adapter_named
 from ..tensor_adapter.torch_adapter import torch_dtype
 from . import torch_rules, torch_settings
-from .operation import MAX_PROGRAMS, Operation, Placement, abstracted, describe, operations
+from .arguments import Placement, abstracted, describe
+from .registry import MAX_PROGRAMS, operations
 from .torch_routes import NO_GRADIENT, undifferentiable
+
+if TYPE_CHECKING:
+    from .operation import Operation
 
 
 class Request(NamedTuple):
@@ -33,7 +37,7 @@ class Request(NamedTuple):
     results: tuple[str, ...]  # What the operator returns. Those among `tensor_names` are written.
 
 
-def _operation_named(name: str) -> Operation:
+def _operation_named(name: str) -> "Operation":
     if name not in operations and name.startswith("fusemm."):  # The graph was saved by another process.
         importlib.import_module(name.partition(":")[0])
     if name not in operations:
@@ -41,7 +45,7 @@ def _operation_named(name: str) -> Operation:
     return operations[name]
 
 
-def declared_program(operation: Operation, described: Mapping[str, Any], allocating: bool) -> Program:
+def declared_program(operation: "Operation", described: Mapping[str, Any], allocating: bool) -> Program:
     """The program for described torch tensors, remembered since a definition takes a millisecond."""
     typed: Any = tuple((name, type(value), value) for name, value in described.items())
     try:
@@ -52,7 +56,9 @@ def declared_program(operation: Operation, described: Mapping[str, Any], allocat
 
 
 @lru_cache(MAX_PROGRAMS)
-def _remembered_program(operation: Operation, typed: Sequence[tuple[str, type, Hashable]], allocating: bool) -> Program:
+def _remembered_program(
+    operation: "Operation", typed: Sequence[tuple[str, type, Hashable]], allocating: bool
+) -> Program:
     return operation.declare({name: value for name, _, value in typed}, adapter_named("torch"), allocating)
 
 
@@ -158,7 +164,7 @@ class DispatchedRunner:
     """Runs a call through the operator."""
 
     def __init__(
-        self, operation: Operation, described: Mapping[str, Any], placement: Placement, allocating: bool
+        self, operation: "Operation", described: Mapping[str, Any], placement: Placement, allocating: bool
     ) -> None:
         assert placement.device
         self.program = declared_program(operation, described, allocating)

@@ -5,16 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from ..api_base import APIBase, TensorDesc, TupleDict, warn_experimental_api_once
-from ..engine.operation import (
-    Operation,
-    Placement,
-    abstracted,
-    check_positive,
-    idle_clusters,
-    is_compiling,
-    outside_graph,
-    stream_handle,
-)
+from ..engine.arguments import Placement, abstracted
+from ..engine.operation import Operation, check_positive, idle_clusters, is_compiling, outside_graph, stream_handle
 from ..formats.dtypes import FP4, I64, U8, dtype_name
 from ..program.call import Call
 from ..program.steps import Program

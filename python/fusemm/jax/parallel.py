@@ -50,6 +50,7 @@ def expert_parallel_moe(
         transposed=transposed,
         idle_sms=idle_sms,
         accumulate_grads=accumulate_grads,
+        total_experts=len(all_x) * expert_count(w_up),
     )
     for_own_tokens = jax.lax.all_to_all(from_own_experts, axis_name, split_axis=0, concat_axis=0)
     return for_own_tokens.sum(0, dtype=jnp.float32).astype(for_own_tokens.dtype)

@@ -12,7 +12,7 @@ from ..tensor_adapter import is_jax_array, is_torch_tensor
 from .activation import NAMES, Activation
 from .dense import LINEAR, MLP
 from .experts import MOE
-from .layer import Layer, Options, Packing
+from .layer import Layer, Options, Packing, second_half
 
 # An activation given by name needs no checking on each call.
 _NAMED = {name: Activation(name).constants for name in NAMES}
@@ -49,7 +49,9 @@ def with_out_dtype(options: Options, out_dtype: DType) -> Options:
 
 
 def expert_count(w_up: Array) -> int:
-    """The number of experts in a stack of weights."""
+    """The number of experts in a stack of weights, or in a pair of them."""
+    if isinstance(w_up, tuple | list) and w_up:
+        w_up = w_up[0]
     if len(getattr(w_up, "shape", ())) != 3:
         raise ValueError(f"w_up shape mismatch: must be (experts, N, K), got {getattr(w_up, 'shape', type(w_up))}")
     return w_up.shape[0]
@@ -111,13 +113,33 @@ def _required(activation: ActivationName | Activation | None) -> ActivationName 
     return activation
 
 
+def _split_pair(
+    layer: Layer, name: str, arrays: dict[str, Array], accumulate_grads: Mapping[str, Array] | None
+) -> Mapping[str, Array] | None:
+    """Gives gate and up a name each among `arrays`. Returns `accumulate_grads` with the same done to their buffers."""
+    if not layer.inputs[name].may_be_pair:
+        raise ValueError(f"{name} must be one array; only the first projection may be a pair (gate, up)")
+    if len(arrays[name]) != 2 or any(half is None for half in arrays[name]):
+        raise ValueError(f"{name} must be one array, or the pair (gate, up)")
+    arrays[name], arrays[second_half(name)] = arrays[name]
+    if not isinstance(accumulate_grads, Mapping) or name not in accumulate_grads:
+        return accumulate_grads
+    buffers = accumulate_grads[name]
+    if not isinstance(buffers, tuple | list) or len(buffers) != 2:
+        raise ValueError(f"accumulate_grads[{name!r}] must be a pair of buffers, as {name} is a pair")
+    return {**accumulate_grads, name: buffers[0], second_half(name): buffers[1]}
+
+
 def run(
     layer: Layer, inputs: dict[str, Array], options: Options, accumulate_grads: Mapping[str, Array] | None = None
 ) -> Any:
     """Runs a layer in the framework of its first input. Inputs go by their declared names, and tokens are a matrix."""
     arrays = {name: array for name, array in inputs.items() if array is not None}
     for name in layer.weights:
-        weight = inputs[name]
+        weight = arrays.get(name)
+        if isinstance(weight, tuple | list):
+            accumulate_grads = _split_pair(layer, name, arrays, accumulate_grads)
+            weight = arrays[name]
         if isinstance(weight, QuantizedTensor):
             arrays.update(as_arguments(name, weight.stored()))
             options = options._replace(packings=(*options.packings, Packing(name, weight.encoding)))
@@ -137,7 +159,7 @@ def run(
 
 def linear(
     x: ArrayT,
-    w: Array,
+    w: Array | tuple[Array, Array],
     *,
     bias: Array | None = None,
     activation: ActivationName | Activation | None = None,
@@ -153,6 +175,7 @@ def linear(
     Args:
         x: `(..., K)` in bf16, fp16 or float32, from NumPy, torch or JAX.
         w: `(N, K)`, or `(E, N, K)` with `group_ends`. Of the dtype of `x`, or quantised.
+            Its two halves may be given as the pair `(gate, up)`.
         bias: `(N,)`, or `(E, N)` with `group_ends`.
         activation: A name, or an `Activation` with constants. A gated one halves the width.
         gate_layout: Where gate and up lie along N.
@@ -183,7 +206,7 @@ def linear(
 
 def mlp(
     x: ArrayT,
-    w_up: Array,
+    w_up: Array | tuple[Array, Array],
     w_down: Array,
     *,
     activation: ActivationName | Activation = "swiglu",
@@ -202,6 +225,7 @@ def mlp(
     Args:
         x: `(..., K)` in bf16, fp16 or float32, from NumPy, torch or JAX.
         w_up: `(2 * H, K)`, or `(H, K)` without a gate. Of the dtype of `x`, or quantised.
+            Its two halves may be given as the pair `(gate, up)`.
         w_down: `(N, H)`, likewise.
         activation: A name, or an `Activation` with constants.
         gate_layout: Where gate and up lie along the rows of `w_up`.
@@ -241,7 +265,7 @@ def mlp(
 
 def moe(
     x: ArrayT,
-    w_up: Array,
+    w_up: Array | tuple[Array, Array],
     w_down: Array,
     expert_ids: Array,
     expert_weights: Array,
@@ -253,12 +277,14 @@ def moe(
     transposed: bool = False,
     idle_sms: int = 0,
     accumulate_grads: Mapping[str, Array] | None = None,
+    total_experts: int | None = None,
 ) -> ArrayT:
     """A mixture of experts: for each token, the weighted sum of the `mlp` of each expert that it chose.
 
     Args:
         x: `(..., K)` in bf16, fp16 or float32, from NumPy, torch or JAX.
         w_up: `(E, 2 * H, K)`, or `(E, H, K)` without a gate. Of the dtype of `x`, or quantised.
+            Its two halves may be given as the pair `(gate, up)`.
         w_down: `(E, N, H)`, likewise.
         expert_ids: `(..., top_k)` in int32 or int64. An id outside `[0, E)` is an expert held elsewhere: it adds
             nothing, and its weight's gradient is zero.
@@ -270,6 +296,8 @@ def moe(
         transposed: Whether the last two axes of both weights are swapped.
         idle_sms: How many SMs to leave free, for communication.
         accumulate_grads: In torch, float32 buffers for "w_up" or "w_down" that get what `.grad` otherwise would.
+        total_experts: How many experts the router chose among, if some are held elsewhere. Kernels are then picked for
+            the share of the choices that is likely to land here. It changes no result.
 
     Returns:
         `(..., N)`, in the library, dtype and device of `x`.
@@ -297,6 +325,10 @@ def moe(
         "expert_ids": _as_matrix("expert_ids", expert_ids),
         "expert_weights": _as_matrix("expert_weights", expert_weights),
     }
+    if total_experts is not None:
+        if not isinstance(total_experts, int) or total_experts < 1:
+            raise ValueError(f"total_experts must be a positive integer, got {total_experts!r}")
+        options = options._replace(total_experts=total_experts)
     if not (_is_matrix(x) and _is_matrix(expert_ids) and _is_matrix(expert_weights)):
         for name in ("x", "expert_ids", "expert_weights"):
             _check_unless_compact(name, inputs[name])  # A nested tensor has no shape to compare.

@@ -43,24 +43,24 @@ def _linear_backward(call: Call) -> None:
     p = Pass(call, LINEAR)
     x, w, width = _linear_inputs(p)
     rows = x.shape[0]
-    outgoing = p.view("grad", (rows, width), WIDE)
+    grad = p.view("grad", (rows, width), WIDE)
+    outgoing = [grad]
     if p.options.activation or "bias" in p.wanted:
         e = p.elementwise(rows, width)
         if p.options.activation:
-            outgoing, _ = p.through_activation(e, e.load(outgoing), "bias")
+            outgoing, _ = p.through_activation(e, e.load(grad), w, "bias")
         else:
-            p.sum_bias_gradient(e, "bias", e.load(outgoing))
+            p.sum_bias_gradient(e, "bias", e.load(grad))
         e.finish()
-    if outgoing.dtype != p.dtype:
-        outgoing = p.compact_copy(outgoing, "grad.cast")
-    p.weight_gradient(w, Operand(outgoing), Operand(x), rows)
+    outgoing = p.by_half(outgoing, w)
+    p.weight_gradients(w, outgoing, Operand(x))
     if "x" in p.wanted:
         p.input_gradient(outgoing, w)
 
 
 LINEAR: Layer = Layer(
     "linear",
-    [TOKENS, Input("w", Role.WEIGHT, "E? N K"), Input("bias", Role.BIAS, "E? N"), _GROUP_ENDS],
+    [TOKENS, Input("w", Role.WEIGHT, "E? N K", may_be_pair=True), Input("bias", Role.BIAS, "E? N"), _GROUP_ENDS],
     _linear_results,
     _linear_forward,
     _linear_backward,
@@ -93,33 +93,40 @@ def _mlp_forward(call: Call) -> None:
 
 
 def through_down_projection(
-    p: Pass, outgoing: Operand, rows: int, down: Weight, scale: str | None = None, scale_gradient: View | None = None
-) -> View:
-    """The gradient of the pre-activation, and those of the second weight and the first bias on the way.
+    p: Pass,
+    outgoing: Operand,
+    rows: int,
+    up: Weight,
+    down: Weight,
+    scale: str | None = None,
+    scale_gradient: View | None = None,
+) -> list[View]:
+    """The gradient of the pre-activation by half, and those of the second weight and the first bias on the way.
 
     Args:
         p: The backward pass.
         outgoing: The gradient of the projection's result.
         rows: How many rows that has.
+        up: The projection before it.
         down: The projection.
         scale: The array of a factor for each row's result, if there is one.
         scale_gradient: Where that factor's gradient is added, if it is wanted.
     """
     e, incoming = p.product(outgoing, rows, down.transposed())
     factor = p.per_row(e, scale)
-    pre_gradient, activated = p.through_activation(e, incoming, "bias_up", factor)
+    pre_gradient, activated = p.through_activation(e, incoming, up, "bias_up", factor)
     if scale_gradient:
         e.add_row_sums(scale_gradient, incoming * activated)
     if down.name not in p.wanted:
         e.finish()
-        return pre_gradient
+        return p.by_half(pre_gradient, up)
     hidden = p.temporary("hidden", rows, down.depth)
     e.store(hidden, activated * (factor if p.scales_hidden else 1.0))
     e.finish()
     if scale and not p.scales_hidden:
         outgoing = Operand(p.scaled_copy(outgoing.values, scale, "grad.scaled"))
     p.weight_gradient(down, outgoing, Operand(hidden), rows)
-    return pre_gradient
+    return p.by_half(pre_gradient, up)
 
 
 def _mlp_backward(call: Call) -> None:
@@ -132,8 +139,8 @@ def _mlp_backward(call: Call) -> None:
         e = p.elementwise(rows, down.width)
         p.sum_bias_gradient(e, "bias_down", e.load(outgoing))
         e.finish()
-    pre_gradient = through_down_projection(p, Operand(outgoing), rows, down)
-    p.weight_gradient(up, Operand(pre_gradient), Operand(x), rows)
+    pre_gradient = through_down_projection(p, Operand(outgoing), rows, up, down)
+    p.weight_gradients(up, pre_gradient, Operand(x))
     if "x" in p.wanted:
         p.input_gradient(pre_gradient, up)
 
@@ -142,7 +149,7 @@ MLP: Layer = Layer(
     "mlp",
     [
         TOKENS,
-        Input("w_up", Role.WEIGHT, "E? 2H K"),
+        Input("w_up", Role.WEIGHT, "E? 2H K", may_be_pair=True),
         Input("w_down", Role.WEIGHT, "E? N H"),
         Input("bias_up", Role.BIAS, "E? 2H"),
         Input("bias_down", Role.BIAS, "E? N"),
@@ -176,9 +183,9 @@ def _outer_backward(call: Call) -> None:
     a, b, shape = _outer_inputs(p)
     outgoing = Weight("grad", Operand(p.view("grad", shape, WIDE)))
     if "a" in p.wanted:
-        p.input_gradient(b, outgoing.transposed(), p.view(p.gradient("a"), a.shape[:2]))
+        p.input_gradient([b], outgoing.transposed(), p.view(p.gradient("a"), a.shape[:2]))
     if "b" in p.wanted:
-        p.input_gradient(a, outgoing, p.view(p.gradient("b"), b.shape[:2]))
+        p.input_gradient([a], outgoing, p.view(p.gradient("b"), b.shape[:2]))
 
 
 OUTER: Layer = Layer(

@@ -5,7 +5,7 @@ kept for the backward pass is the pre-activation and twelve bytes a row.
 """
 
 from ..formats.dtypes import F32, I32, I64, WIDE
-from ..formats.layouts import ROWS
+from ..formats.layouts import ROWS, ceil_div
 from ..program.call import MAX_EXTENT, Call
 from ..program.steps import Operand, Route, View
 from .dense import TOKENS, mlp_weights, through_down_projection
@@ -30,6 +30,15 @@ def _results(shapes: Shapes, options: Options, save: bool) -> Results:
     return results
 
 
+def _expected_rows(p: Pass, tokens: int, top_k: int) -> int:
+    """How many choices will name an expert held here. The ids stay on the device, so this is only a guess."""
+    total = p.options.total_experts
+    if total and total < p.groups:
+        p.call.fail("total_experts", f"must be at least the {p.groups} that w_up holds, got {total}")
+    # A token's choices are of distinct experts, so there must be at least that many somewhere.
+    return ceil_div(tokens * top_k * p.groups, total or max(p.groups, top_k))
+
+
 def _inputs(p: Pass) -> tuple[View, View, Weight, Weight]:
     x = p.view("x", (None, None))
     shape = p.call.array("w_up").shape
@@ -40,6 +49,7 @@ def _inputs(p: Pass) -> tuple[View, View, Weight, Weight]:
     ids = p.view("expert_ids", (x.shape[0], None), (I32, I64))
     if ids.shape[0] * ids.shape[1] >= MAX_EXTENT:
         p.call.fail("expert_ids", f"must hold fewer than 2^30 choices, got shape {ids.shape[:2]}")
+    p.expected_rows = _expected_rows(p, *ids.shape[:2])
     return x, ids, *mlp_weights(p, x)
 
 
@@ -102,15 +112,15 @@ def _backward(call: Call) -> None:
     passes_bias = call.has("bias_down") and ("expert_weights" in p.wanted or "bias_down" in p.wanted)
     scales_outgoing = "w_down" in p.wanted and not p.scales_hidden
     outgoing = _sorted_rows(p, grad, rows, copied=is_wide or passes_bias or scales_outgoing)
-    pre_gradient = through_down_projection(p, outgoing, rows, down, "sorted_weights", router_gradient)
+    pre_gradient = through_down_projection(p, outgoing, rows, up, down, "sorted_weights", router_gradient)
     if passes_bias:
         _through_down_bias(p, outgoing.values, router_gradient)
 
     if router_gradient:
         name = p.gradient("expert_weights")
         p.combine(router_gradient, "places", 1, View(name, call.array(name).dtype, (rows, 1, 1), (1, 1, 0)))
-    if "w_up" in p.wanted:
-        p.weight_gradient(up, Operand(pre_gradient), _sorted_rows(p, x, rows, copied=is_wide), rows)
+    if any(half.name in p.wanted for half in up.halves):
+        p.weight_gradients(up, pre_gradient, _sorted_rows(p, x, rows, copied=is_wide))
     if "x" in p.wanted:
         x_rows = _passing_rows(p, "grad.x_rows", rows, x.shape[1])
         p.input_gradient(pre_gradient, up, x_rows)
@@ -121,7 +131,7 @@ MOE: Layer = Layer(
     "moe",
     [
         TOKENS,
-        Input("w_up", Role.WEIGHT, "E 2H K"),
+        Input("w_up", Role.WEIGHT, "E 2H K", may_be_pair=True),
         Input("w_down", Role.WEIGHT, "E N H"),
         Input("bias_up", Role.BIAS, "E 2H"),
         Input("bias_down", Role.BIAS, "E N"),

@@ -36,6 +36,7 @@ class Input(NamedTuple):
     name: str
     role: Role
     axes: str
+    may_be_pair: bool = False  # Of gate and up. The gate then goes by this name, and up by `second_half` of it.
 
     @property
     def is_differentiable(self) -> bool:
@@ -57,6 +58,11 @@ class Input(NamedTuple):
         return self.role is Role.WEIGHT and len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1
 
 
+def second_half(name: str) -> str:
+    """What up is called, where a weight is given as the pair (gate, up)."""
+    return f"{name}[1]"
+
+
 class Packing(NamedTuple):
     """How a quantised weight is to be read. Its values go by its own name, and its other parts by longer ones."""
 
@@ -75,6 +81,7 @@ class Options(NamedTuple):
     has_start: bool = False  # `group_ends` begins with the first group's start.
     idle_sms: int = 0
     packings: tuple[Packing, ...] = ()
+    total_experts: int = 0  # That the ids range over, if some are held elsewhere.
 
     def encoding(self, name: str) -> Encoding | None:
         """That of the weight `name`, if it is quantised."""
@@ -84,12 +91,15 @@ class Options(NamedTuple):
         return None
 
     def weight_sizes(self, shapes: Shapes, name: str) -> Shape:
-        """(N, K)."""
+        """(N, K), of both halves together if it is a pair."""
         encoding = self.encoding(name)
         if encoding is not None:
-            return encoding.shape_of(shapes[name])[-2:]
-        rows, columns = shapes[name][-2:]
-        return (columns, rows) if self.transposed else (rows, columns)
+            width, depth = encoding.shape_of(shapes[name])[-2:]
+        elif self.transposed:
+            depth, width = shapes[name][-2:]
+        else:
+            width, depth = shapes[name][-2:]
+        return (2 * width, depth) if second_half(name) in shapes else (width, depth)
 
 
 class Result(NamedTuple):
@@ -127,7 +137,13 @@ class Layer:
         backward: Callable[[Call], None],
     ) -> None:
         self.name = name
-        self.inputs = {declared.name: declared for declared in inputs}
+        self.inputs: dict[str, Input] = {}
+        for declared in inputs:
+            self.inputs[declared.name] = declared
+            if declared.may_be_pair:
+                self.inputs[second_half(declared.name)] = Input(
+                    second_half(declared.name), declared.role, declared.axes
+                )
         self.results = results
         self.forward = Operation(forward)
         self.backward = Operation(backward)

@@ -1,19 +1,20 @@
 """The steps that the layers' passes are made of."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
 from .._typing import GateLayout
 from ..formats.dtypes import F16, F32, I32, WIDE
 from ..formats.layouts import COLUMNS, ROWS
 from ..formula.record import RUN
-from ..formula.values import Value
+from ..formula.values import Value, pair
 from ..program.call import GROUPS, UNUSED_STRIDE, Call, shape_mismatch
 from ..program.epilogue import Epilogue
 from ..program.quantized import quantized_shape, read_quantized
 from ..program.steps import Combine, Kind, Operand, Problem, View
 from . import activation
-from .layer import Layer, Options, gradient_name
+from .layer import Layer, Options, gradient_name, second_half
 
 
 class Weight(NamedTuple):
@@ -22,11 +23,17 @@ class Weight(NamedTuple):
     name: str
     operand: Operand  # As (N, K, experts).
     factor: float = 1.0  # Multiplies the product.
+    second: "Weight | None" = None  # Up, if gate and up are two arrays. The fields above are then the gate's.
+
+    @property
+    def halves(self) -> list["Weight"]:
+        """One weight for each of its arrays."""
+        return [self._replace(second=None), self.second] if self.second else [self]
 
     @property
     def width(self) -> int:
         """N."""
-        return self.operand.values.shape[0]
+        return self.operand.values.shape[0] * len(self.halves)
 
     @property
     def depth(self) -> int:
@@ -38,6 +45,10 @@ class Weight(NamedTuple):
         return self._replace(operand=self.operand.transposed())
 
 
+def _is_wide(value: Value) -> bool:
+    return len(value.parts) == 2
+
+
 class Pass:
     """One forward or backward pass over rows that may be split into groups.
 
@@ -46,6 +57,7 @@ class Pass:
         dtype: That of the tokens, which the weights and all that lies between the projections share.
         groups: The number of groups.
         ends: The name of the array of their ends, if the rows are split.
+        expected_rows: How many rows the groups are likely to hold, if not all.
     """
 
     def __init__(self, call: Call, layer: Layer) -> None:
@@ -61,6 +73,7 @@ class Pass:
         call.program.idle_sms = self.options.idle_sms
         self.groups = 1
         self.ends: str | None = None
+        self.expected_rows: int | None = None
         if call.has("group_ends"):
             self._read_group_ends()
 
@@ -105,7 +118,20 @@ class Pass:
             self.call.output(name)
 
     def weight(self, name: str, depth: int) -> Weight:
-        """Reads a weight of any width, plain or quantised."""
+        """Reads a weight of any width: plain or quantised, and one array or a pair."""
+        first = self._array_weight(name, depth)
+        if not self.call.has(second_half(name)):
+            return first
+        second = self._array_weight(second_half(name), depth)
+        if second.width != first.width:
+            self.call.fail(
+                name, f"shape mismatch: gate and up must be equally wide, got {first.width} and {second.width}"
+            )
+        if self.gate_layout != "halves":
+            self.call.fail("gate_layout", f"must be 'halves', as {name} is a pair; got {self.gate_layout!r}")
+        return first._replace(second=second)
+
+    def _array_weight(self, name: str, depth: int) -> Weight:
         call = self.call
         stack = (self.groups,) if self.ends else ()
         stored_shape = call.array(name).shape
@@ -134,17 +160,25 @@ class Pass:
 
     def _problem(self, rows: int, columns: int, depth: int = 0, ragged: Kind = "ragged_rows") -> Problem:
         kind = ragged if self.ends else "dense"
-        return Problem(kind, rows, columns, self.groups, depth, self.ends, self.options.has_start)
+        expected_rows = self.expected_rows if kind == "ragged_rows" else None
+        return Problem(kind, rows, columns, self.groups, depth, self.ends, self.options.has_start, expected_rows)
 
     def elementwise(self, rows: int, columns: int) -> Epilogue:
         """Begins a step with no product."""
         return Epilogue(self.call, self._problem(rows, columns), gate_layout=self.gate_layout)
 
     def product(self, a: Operand, rows: int, weight: Weight, wide: bool = False) -> tuple[Epilogue, Value]:
-        """Begins a step with `a @ weight.T`, which if `wide` holds gate and up."""
+        """Begins a step with `a @ weight.T`, which if `wide` holds gate and up. That of a pair always does."""
+        operand = weight.operand
+        if weight.second:
+            operand = replace(operand, second_half=weight.second.operand)
+            wide = True
         columns = weight.width // 2 if wide else weight.width
         problem = self._problem(rows, columns, weight.depth)
-        e = Epilogue(self.call, problem, a, weight.operand, wide_product=wide, gate_layout=self.gate_layout)
+        e = Epilogue(self.call, problem, a, operand, wide_product=wide, gate_layout=self.gate_layout)
+        if weight.second and weight.second.factor != weight.factor:
+            factors = pair(e.number("factor", weight.factor), e.number("second_factor", weight.second.factor))
+            return e, e.acc * factors
         if weight.factor == 1:
             return e, e.acc
         return e, e.acc * e.number("factor", weight.factor)
@@ -177,7 +211,7 @@ class Pass:
         """`activation(a @ weight.T + bias)`, times each row's `scale` if `scales_hidden`."""
         e, z = self.product(a, rows, weight, self.gated)
         if self.call.has(bias):
-            z = z + self.bias(e, bias, self.gated)
+            z = z + self.bias(e, bias, _is_wide(z))
         if "pre" in self.call.program.outputs:
             self.store(e, self.view("pre", (rows, weight.width)), z)
         activated, _ = activation.apply(e, self.options.activation, self.options.constants, z)
@@ -188,7 +222,7 @@ class Pass:
         """`(a @ weight.T + bias) * scale`, where `a` already carries each row's `scale` if `scales_hidden`."""
         e, z = self.product(a, rows, weight)
         if self.call.has(bias):
-            z = z + self.bias(e, bias) * self.per_row(e, scale if self.scales_hidden else None)
+            z = z + self.bias(e, bias, _is_wide(z)) * self.per_row(e, scale if self.scales_hidden else None)
         if not self.scales_hidden:
             z = z * self.per_row(e, scale)
         self.store(e, target, z)
@@ -207,20 +241,42 @@ class Pass:
     def sum_bias_gradient(self, e: Epilogue, name: str, value: Value) -> None:
         """Sums `value` over each group's rows, if the gradient of that bias is wanted."""
         if name in self.wanted:
-            width = e.shape(wide=len(value.parts) == 2)[1]
+            width = e.shape(_is_wide(value))[1]
             e.add_column_sums(self._bias_view(self.gradient(name, fill=0), width), value)
 
-    def through_activation(self, e: Epilogue, incoming: Value, bias: str, scale: Any = 1.0) -> tuple[View, Value]:
+    def through_activation(
+        self, e: Epilogue, incoming: Value, weight: Weight, bias: str, scale: Any = 1.0
+    ) -> tuple[list[View], Value]:
         """Stores the gradient of the saved pre-activation. Returns where, and the activation computed again."""
         rows, width, _ = e.shape(self.gated)
         saved = e.load(self.view("pre", (rows, width)), self.gated)
         activated, slopes = activation.apply(e, self.options.activation, self.options.constants, saved)
         sides = [incoming * scale * slope for slope in slopes]
         gradient = e.join(*sides) if self.gated else sides[0]
-        target = self.temporary("grad.pre", rows, width)
-        e.store(target, gradient)
+        if self.gated and weight.second:
+            targets = self._store_apart(e, sides)
+        else:
+            targets = [self.temporary("grad.pre", rows, width)]
+            e.store(targets[0], gradient)
         self.sum_bias_gradient(e, bias, gradient)
-        return target, activated
+        return targets, activated
+
+    def _store_apart(self, e: Epilogue, sides: Sequence[Value]) -> list[View]:
+        targets = [self.temporary(f"grad.pre.{name}", *e.shape()[:2]) for name in ("gate", "up")]
+        for target, side in zip(targets, sides, strict=True):
+            e.store(target, side)
+        return targets
+
+    def by_half(self, outgoing: list[View], weight: Weight) -> list[View]:
+        """The gradient of a projection's result in the pass's dtype, as one array for each of the weight's."""
+        whole = outgoing[0]
+        if len(outgoing) < len(weight.halves):
+            e = self.elementwise(whole.shape[ROWS], weight.width // 2)
+            outgoing = self._store_apart(e, e.split(e.load(whole, wide=True)))
+            e.finish()
+        elif whole.dtype != self.dtype:
+            outgoing = [self.compact_copy(whole, "grad.cast")]
+        return outgoing
 
     def outer(self, left: Operand, right: Operand, rows: int, target: View, accumulate: bool = False) -> None:
         """Each group's `left.T @ right`."""
@@ -243,10 +299,22 @@ class Pass:
             target = target.transposed()
         self.outer(outgoing, incoming, rows, target, accumulate)
 
-    def input_gradient(self, outgoing: View, weight: Weight, target: View | None = None) -> None:
-        """`outgoing @ weight`, into `target` or else as the gradient of the tokens."""
-        rows = outgoing.shape[0]
-        e, value = self.product(Operand(outgoing), rows, weight.transposed())
+    def weight_gradients(self, weight: Weight, outgoing: Sequence[View], incoming: Operand) -> None:
+        """Those of each of the weight's arrays, from its own part of `outgoing`."""
+        for half, gradient in zip(weight.halves, outgoing, strict=True):
+            self.weight_gradient(half, Operand(gradient), incoming, gradient.shape[ROWS])
+
+    def input_gradient(self, outgoing: Sequence[View], weight: Weight, target: View | None = None) -> None:
+        """`outgoing @ weight`, into `target` or else as the gradient of the tokens. A pair's takes two products."""
+        rows = outgoing[0].shape[ROWS]
+        e, value = self.product(Operand(outgoing[0]), rows, weight.halves[0].transposed())
+        if weight.second:
+            self.call.temporary("grad.by_gate", F32, (rows, weight.depth))
+            by_gate = self.view("grad.by_gate", (rows, weight.depth), (F32,))
+            e.store(by_gate, value)
+            e.finish()
+            e, value = self.product(Operand(outgoing[1]), rows, weight.second.transposed())
+            value = value + e.load(by_gate)
         self.store(e, target or self.view(self.gradient(self.layer.first), (rows, weight.depth)), value)
         e.finish()
 

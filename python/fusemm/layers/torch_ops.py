@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..engine import torch_rules, torch_settings
-from ..engine.operation import Placement, describe
+from ..engine.arguments import Placement, describe
 from ..engine.torch_operator import copy_into, copy_of, declared_program
 from ..engine.torch_routes import FORWARD_MODE, SECOND_ORDER, undifferentiable
 from ..program.steps import Program

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 from .._typing import ActivationName, Array, GateLayout
 from ..formats.dtypes import WIDE, dtype_name
@@ -152,7 +153,8 @@ def _run(
     weights = choices.sorted(expert_weights, count).float()  # As the layer reads them, whatever each rank holds.
     anchors = []
     if any(other.wants_token_gradients for other in all_terms):
-        anchors = [tensor for tensor in parameters if isinstance(tensor, torch.Tensor) and tensor.requires_grad]
+        leaves = tree_leaves(parameters)  # The first weight may be a pair.
+        anchors = [tensor for tensor in leaves if isinstance(tensor, torch.Tensor) and tensor.requires_grad]
     rows, weights = _Exchange.apply(route, 2, rows, weights, *anchors)
     results = experts(rows, expert_ids=ids[:, None], expert_weights=weights[:, None])
     (returned,) = _Exchange.apply(route.reversed(), 1, results)

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 
 from ....formats.layouts import ROWS
 from ....formula.record import RUN
@@ -81,12 +81,16 @@ class PerBlock:
             return Int32(0), lane_column() + (lane_row() >> 1) * 8 + (lane_row() & 1)
         return lane_row() + (lane & 1) * 8, (lane & 2) * 8
 
+    def _from_lane(self, lane: Scalar) -> Scalar:
+        found = isa.shuffle(self.value, lane)
+        return found != 0 if isinstance(self.value, Boolean) else found
+
     @cached_property
     def _fragment(self) -> Fragment:
         lane = isa.lane_index()
         if self.axis == ROWS:
-            return build((1, 8), lambda row, column: isa.shuffle(self.value, (lane & 3) | column << 2))
-        blocks = build((2, RUN // self.size), lambda row, half: isa.shuffle(self.value, (lane & 28) | half << 1 | row))
+            return build((1, 8), lambda row, column: self._from_lane((lane & 3) | column << 2))
+        blocks = build((2, RUN // self.size), lambda row, half: self._from_lane((lane & 28) | half << 1 | row))
         return np.repeat(blocks, self.size // 4, axis=1)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Fragment:

@@ -23,6 +23,11 @@ class Config:
         return f"{self.tile_m}x{self.tile_n}{style}"
 
     @property
+    def decodes(self) -> bool:
+        """Whether it can read quantised weights at their stored size."""
+        return self.swapped
+
+    @property
     def warpgroups_per_tile(self) -> int:
         return 1 if self.pingpong else 2
 
