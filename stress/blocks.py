@@ -38,7 +38,7 @@ def settings(gpu: Facts) -> list[Setting]:
 
 def has_offsets(label: str) -> bool:
     """Whether the example takes group offsets or expert ids."""
-    return "grouped" in label or label == "moe"
+    return "grouped" in label or label.startswith("moe")
 
 
 @cache

@@ -49,13 +49,17 @@ def draw_sizes(block: Block, chance: random.Random) -> Sizes:
     alignment = random.Random(f"alignment {block.seed}")
     if "rope" in label:
         n_choices = range(ROPE_HEAD, _LARGEST_N + 1, ROPE_HEAD)
-    elif label in LAYERS or "wgrad" in label:
+    elif label.endswith("int4"):  # Half of N is the second product's K, and two values share a byte.
+        n_choices = range(alignment.randrange(4, _ALIGNMENT + 1, 4), _LARGEST_N + 1, _ALIGNMENT)
+    elif label.startswith(LAYERS) or "wgrad" in label:
         first = alignment.choice((_ALIGNMENT, alignment.randrange(2, _ALIGNMENT, 2)))
         n_choices = range(first, _LARGEST_N + 1, _ALIGNMENT)
     else:
         n_choices = range(64, _LARGEST_N + 1, 64)
     if label.endswith(BLOCK_SCALED):
         k_choices = range(32, _LARGEST_K + 1, 32)
+    elif label.endswith("int4"):
+        k_choices = range(alignment.choice((_ALIGNMENT, 8, 2)), _LARGEST_K + 1, _ALIGNMENT)
     else:
         first = alignment.choice((_ALIGNMENT, 8, alignment.randrange(1, _ALIGNMENT)))
         k_choices = range(first, _LARGEST_K + 1, _ALIGNMENT)

@@ -102,7 +102,7 @@ def test_wide_examples_give_each_block_of_a_b200_several_tiles(label):
 
 def test_the_usual_examples_reach_the_blackwell_mainloop_with_several_tiles_for_one_cluster():
     """Were their arrays smaller, some would fall back on the portable mainloop, as products that gather do."""
-    for label in examples.CALLS.keys() - {"moe"}:
+    for label in examples.CALLS.keys() - {"moe", "moe:int4"}:
         launches = launches_of(partial(EXAMPLES[label], on_host), Target("sm_100a", B200.sm_count, "blackwell"))
         products = [launch for launch in launches if "Gemm" in repr(launch.kernel)]
         assert products and all("Blackwell" in repr(launch.kernel) for launch in products), label

@@ -16,7 +16,8 @@ from ..formats.dtypes import BF16, E4M3, F16, F32, FP4
 from ..layers.api import make_options
 from ..layers.dense import LINEAR, MLP
 from ..layers.experts import MOE
-from ..layers.layer import Layer
+from ..layers.layer import Layer, Packing, second_half
+from ..program.quantized import as_arguments
 
 Place = Callable[[Any], Any]  # Moves an array, or a list of arrays to be pointed at, to where the call should run.
 Results = dict[str, Any]
@@ -161,6 +162,19 @@ def _layer(layer: Layer, dtype: str, place: Place, sizes: Sizes = USUAL) -> Resu
     return inference | layer.run_backward(arrays | saved | {"grad": grad}, options, wanted)
 
 
+def _quantized_layer(layer: Layer, format_name: Any, place: Place, sizes: Sizes = USUAL) -> Results:
+    """The result of inference with quantised weights. Gate and up are apart, as most checkpoints store them."""
+    inputs = _layer_inputs(layer, BF16, sizes)
+    first = layer.weights[0]
+    inputs[first], inputs[second_half(first)] = np.split(inputs[first], 2, axis=-2)
+    options = make_options("swiglu", "halves", False, 0)
+    for name in layer.weights:
+        q = fusemm.quantize(inputs[name].copy(), format_name)
+        inputs |= as_arguments(name, q.stored())
+        options = options._replace(packings=(*options.packings, Packing(name, q.encoding)))
+    return layer.run_forward({name: place(array) for name, array in inputs.items()}, options, False)
+
+
 def _entry(build: Callable[..., Results], fusion: str, inputs: str, **options: Any) -> dict[str, Example]:
     return {f"{fusion}:{inputs}": partial(build, fusion, inputs, **options)}
 
@@ -192,6 +206,9 @@ CALLS: dict[str, Example] = {
     "linear": partial(_layer, LINEAR, BF16),
     "mlp": partial(_layer, MLP, BF16),
     "moe": partial(_layer, MOE, BF16),
+    "linear:fp8_channel": partial(_quantized_layer, LINEAR, "fp8_channel"),
+    "mlp:fp8_block": partial(_quantized_layer, MLP, "fp8_block"),
+    "moe:int4": partial(_quantized_layer, MOE, "int4"),
 }
 
 
