@@ -1,0 +1,105 @@
+"""Runs a model's gated MLP as one `mlp` call, leaving its children, and so its `state_dict`, as they are."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ..layers.api import mlp
+from . import activations
+from .mlp_tracing import GatedMLP
+from .quantized_modules import QuantizedLinear
+from .quantized_weight import QuantizedWeight, are_stored_alike, operand
+
+_LINEARS = (torch.nn.Linear, QuantizedLinear)
+_WEIGHTS = (torch.nn.Parameter, torch.Tensor, QuantizedWeight)
+
+
+def is_intercepted(module: torch.nn.Module) -> bool:
+    """Whether more than its class's `forward` runs when it is called."""
+    if "forward" in module.__dict__ or module._forward_hooks or module._forward_pre_hooks:
+        return True
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def obstacle(module: torch.nn.Module, roles: GatedMLP) -> str | None:
+    """Why the children of a gated MLP must be called one by one, if they must."""
+    children = module._modules
+    for name in roles.projections:
+        child = children[name]
+        if type(child) not in _LINEARS:
+            return f"its {name} is an adapter, or otherwise no plain Linear"
+        if is_intercepted(child):
+            return f"its {name} has hooks or another forward"
+        if type(child.weight) not in _WEIGHTS:
+            return f"the weight of its {name} is a tensor of another library"
+    if roles.activation_module is not None:
+        activation = children[roles.activation_module]
+        if is_intercepted(activation):
+            return f"its {roles.activation_module} has hooks or another forward"
+        if activations.of_module(activation).gated != roles.activation:
+            return f"its {roles.activation_module} was replaced"
+    return None
+
+
+def can_pair(gate: torch.Tensor, up: torch.Tensor) -> bool:
+    """Whether one kernel can read both weights."""
+    if isinstance(gate, QuantizedWeight) and isinstance(up, QuantizedWeight):
+        return are_stored_alike(gate, up) and len(gate.pieces) == 1
+    return type(gate) is type(up) and gate.shape == up.shape and gate.dtype == up.dtype
+
+
+class FusedMLP(torch.nn.Module):
+    """Comes before the model's own class in the bases of a fused MLP."""
+
+    _fusemm_roles: GatedMLP
+
+    def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
+        """Takes the one argument of the model's own `forward`, which runs if a child got hooks or adapters."""
+        roles = self._fusemm_roles
+        inputs = [*args, *kwargs.values()]
+        if len(inputs) != 1 or obstacle(self, roles):
+            return super().forward(*args, **kwargs)
+        gate = self._modules[roles.gate]
+        up = self._modules[roles.up]
+        down = self._modules[roles.down]
+        if roles.gate == roles.up:
+            w_up = operand(gate.weight)
+            bias_up = gate.bias
+        else:
+            w_up = (operand(gate.weight), operand(up.weight))
+            bias_up = _joined_bias(gate.bias, up.bias)
+        w_down = operand(down.weight)
+        return mlp(inputs[0], w_up, w_down, activation=roles.activation, bias_up=bias_up, bias_down=down.bias)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle cannot find a class that was made at run time, so it gets the model's own."""
+        return _new_fused, (type(self).__bases__[1],), self.__getstate__()
+
+
+def _joined_bias(gate: torch.Tensor | None, up: torch.Tensor | None) -> torch.Tensor | None:
+    if gate is None and up is None:
+        return None
+    if gate is None:
+        gate = torch.zeros_like(up)
+    if up is None:
+        up = torch.zeros_like(gate)
+    return torch.cat([gate, up])
+
+
+@functools.cache
+def _fused_class(own: type) -> Any:
+    """It keeps the name, by which transformers and FSDP choose modules."""
+    return type(own.__name__, (FusedMLP, own), {"__module__": __name__})
+
+
+def _new_fused(own: type) -> FusedMLP:
+    return object.__new__(_fused_class(own))
+
+
+def fuse(module: torch.nn.Module, roles: GatedMLP) -> None:
+    """Makes the module a `FusedMLP`, in place."""
+    module._fusemm_roles = roles
+    if not isinstance(module, FusedMLP):
+        own: type = type(module)
+        module.__class__ = _fused_class(own)
