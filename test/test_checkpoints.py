@@ -380,6 +380,8 @@ FAULTS = [
     ("block-fp8", changing(f"{Q_PROJ}.weight", lambda w: w.view(torch.float8_e4m3fnuz)), "dtype F8_E4M3FNUZ"),
     ("mo-nvfp4", changing(f"{Q_PROJ}.pre_quant_scale", lambda _: torch.ones(256)), "pre_quant_scale has no place"),
     ("ct-int4", changing(f"{Q_PROJ}.weight_shape", lambda shape: shape - 1), r"weight_shape is \[255, 255\]"),
+    ("gptq", changing(f"{Q_PROJ}.bias", lambda _: torch.ones(256)), "q_proj.bias is not zero"),
+    ("awq", changing("model.layers.0.mlp.act.scales", lambda _: torch.ones(128)), "cannot load .*act.scales"),
     ("block-fp8", one_plain_expert, f"one format.*{EXPERT}.* is not quantised"),
     ("block-fp8", one_expert_in_fp4, f"one format.*{EXPERT}.* is mxfp4"),
     ("gptq", shuffled_gptq, f"{EXPERT}.up_proj.g_idx shuffles.*desc_act=True"),

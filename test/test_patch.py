@@ -96,6 +96,7 @@ class Block(torch.nn.Module):
         self.act = torch.nn.SiLU()
         self.formula = formula
         self.seen = []
+        self.register_buffer("count", torch.zeros(()))
 
     def forward(self, x):
         return self.formula(self, x)
@@ -126,6 +127,11 @@ def logging_its_input(m, x):
     return swiglu(m, x)
 
 
+def counting_its_calls(m, x):
+    m.count.add_(1)
+    return swiglu(m, x)
+
+
 FORMULAS = {
     "swiglu": (swiglu, None),
     "roles swapped": (lambda m, x: m.a(m.c(x) * F.relu(m.b(x))), None),
@@ -138,6 +144,7 @@ FORMULAS = {
     "noise in training": (lambda m, x: swiglu(m, x) + 1 if m.training else swiglu(m, x), "something other"),
     "mish": (lambda m, x: m.c(F.mish(m.a(x)) * m.b(x)), "no such activation"),
     "a branch": (lambda m, x: swiglu(m, x) if x.sum() > 0 else x, "cannot be traced"),
+    "a counter": (counting_its_calls, "something other"),
     "a side effect": (logging_its_input, "changes the module"),
 }
 
@@ -149,6 +156,7 @@ def test_an_mlp_is_recognised_by_what_it_computes(name, calls, caplog):
     x = torch.randn(2, 3, 32)
     expected = model(x)
     patch(model)
+    assert model[0].count <= 1
     assert all(isinstance(entry, torch.Tensor) for entry in model[0].seen)
     torch.testing.assert_close(model(x), expected)
     assert calls == ([] if reason else ["mlp"])
@@ -184,6 +192,17 @@ def test_hooks_and_adapters_keep_working_whenever_they_come(name, calls, caplog)
     assert torch.equal(after(x), expected)
     assert not calls
     assert "left Block alone" in caplog.text
+
+
+def test_experts_that_accelerate_has_wrapped_are_taken_and_others_are_not(calls, caplog):
+    model = random_model(num_hidden_layers=2)
+    wrapped, other = (layer.mlp.experts for layer in model.model.layers)
+    wrapped._hf_hook = object()
+    wrapped.forward = wrapped.forward
+    other.forward = lambda x, *choices: x
+    logits(patch(model, "fp8_channel"))
+    assert calls == ["moe"] and len(formats(model)) == 2
+    assert "left model.layers.1.mlp.experts alone: it has another forward" in caplog.text
 
 
 def test_refusals_change_nothing():

@@ -35,6 +35,8 @@ _SOMETHING_ELSE = "it computes something other than down(activation(gate(x)) * u
 
 
 class _Tracer(torch.fx.Tracer):
+    proxy_buffer_attributes = True  # So that a write into a buffer is recorded, and not carried out.
+
     def __init__(self) -> None:
         super().__init__(autowrap_modules=())
 

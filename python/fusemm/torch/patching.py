@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 import sys
 from collections import defaultdict
 from typing import NamedTuple, TypeVar
@@ -21,6 +22,7 @@ ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
 
 LAYER_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _NAMES_IN_A_LOG_LINE = 3
+_MLP_NAME = re.compile("mlp|ffn|feedforward", re.IGNORECASE)
 
 logger = logging.getLogger("fusemm")
 
@@ -67,7 +69,8 @@ class _Survey:
                     f"model's {weight.path} is {weight.tensor.dtype}, and must be bfloat16, float16 or float32. "
                     "Load a quantised checkpoint with fusemm.torch.from_pretrained"
                 )
-        if "forward" in vars(experts):
+        # The forward that accelerate gives a model spread over devices only moves the inputs, and calls the class's.
+        if "forward" in vars(experts) and not hasattr(experts, "_hf_hook"):
             raise LeftAlone("it has another forward")
         self.experts.append(experts)
         self.weights += weights
@@ -100,16 +103,16 @@ class _Survey:
 
 
 def _may_be_mlp(module: torch.nn.Module) -> bool:
-    """Whether it takes one input and has two projections or more. This only decides what is traced and logged."""
+    """Whether it is worth tracing, and worth a line in the log if it turns out to be something else."""
     projections = [child for child in module.children() if hasattr(child, "in_features")]
     if len(projections) < 2 or isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):
         return False
     if hasattr(module, "in_features"):  # An adapter around one projection.
         return False
-    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
-    named = [parameter for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
-    is_attention = len(named) > 1 and "attention" in type(module).__name__.lower()
-    return sum(parameter.default is parameter.empty for parameter in named) <= 1 and not is_attention
+    if isinstance(module, fused_mlp.FusedMLP):
+        return True
+    takes_one_input = len(inspect.signature(type(module).forward).parameters) == 2  # With `self`.
+    return takes_one_input or bool(_MLP_NAME.search(type(module).__name__))
 
 
 def _may_be_experts(module: torch.nn.Module) -> bool:

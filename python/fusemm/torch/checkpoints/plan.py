@@ -152,6 +152,9 @@ def plan_shipped(files: Files, names: Names, model: torch.nn.Module, allowed: Se
         target = names.target(weight.name) if weight.keys else None
         if target and names.parameters[target.parameter].is_floating_point():
             by_parameter[target.parameter].append((target, weight))
+            _check_bias(files, names, weight)
+        elif list(weight.keys) == ["scales"] and any(isinstance(layout, layouts.AWQ) for layout in allowed):
+            raise ValueError(f"fusemm cannot load {weight.keys['scales']}, by which AWQ scales an activation")
 
     sources: dict[str, Source] = {}
     for parameter, members in by_parameter.items():
@@ -161,6 +164,13 @@ def plan_shipped(files: Files, names: Names, model: torch.nn.Module, allowed: Se
         elif members[0][0].expert is not None and not members[0][0].obstacle:
             _check_complete(members, shape[0])  # transformers would stack whichever experts there are.
     return sources
+
+
+def _check_bias(files: Files, names: Names, weight: StoredWeight) -> None:
+    """Some tools give every quantised layer a bias, which may be dropped only if it is zero."""
+    key = weight.name.removesuffix("weight") + "bias"
+    if weight.is_quantized and key in files.headers and not names.target(key) and files.read(key, "cpu").any():
+        raise ValueError(f"{key} is not zero, and the model has no such bias")
 
 
 def _source(
