@@ -4,7 +4,7 @@
 
 The default model is a download of 2.7 GB. On a GPU, the quantised model runs on fusemm's kernels. On a CPU, its weights
 are dequantised and multiplied by torch in float32, which is faster than the host back end. Quantising the default model
-there takes between one and seven minutes for each format.
+there takes a few minutes for each format.
 """
 
 import argparse

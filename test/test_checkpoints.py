@@ -322,6 +322,7 @@ REFUSED_SETTINGS = {
     "checkpoint_format='marlin'": GPTQ | {"checkpoint_format": "marlin"},
     "format='bitblas'": GPTQ | {"format": "bitblas"},
     "is_marlin_format=True": GPTQ | {"is_marlin_format": True},
+    "group_size=1.5": AWQ | {"group_size": 1.5},
     "group_size=0": GPTQ | {"group_size": 0},
     "transform_config={'a': 1}": compressed("pack-quantized", **INT4) | {"transform_config": {"a": 1}},
     "sparsity_config={'a': 1}": compressed("pack-quantized", **INT4) | {"sparsity_config": {"a": 1}},

@@ -30,7 +30,11 @@ def calls(monkeypatch):
 
 
 def placed(model, where):
-    return model.to(where, torch.bfloat16) if where == "cuda" else model
+    """In bf16 on a GPU, where RoPE's buffers stay in float32, as after loading."""
+    if where == "cuda":
+        for parameter in model.parameters():
+            parameter.data = parameter.data.bfloat16()
+    return model.to(where)
 
 
 @pytest.mark.parametrize(
@@ -294,14 +298,14 @@ def test_state_dicts_that_do_not_fit(folder):
 
 
 def test_a_patched_model_is_copied_and_pickled_whole(calls):
-    model = patch(random_model("Llama"), "nvfp4")
+    model = patch(random_model("DeepseekV3"), "fp8_channel")
     file = io.BytesIO()
     torch.save(model, file)
     file.seek(0)
     for other in (copy.deepcopy(model), torch.load(file, weights_only=False)):
         assert formats(other) == formats(model)
         assert torch.equal(logits(other), logits(model))
-    assert calls == ["mlp"] * 4
+    assert sorted(calls) == ["mlp"] * 8 + ["moe"] * 4
 
 
 def test_quantised_weights_are_frozen_and_pass_gradients_on(tmp_path):
@@ -328,8 +332,10 @@ def test_compiling(where, folder):
         compiled = torch.compile(each, fullgraph=True, backend="aot_eager")
         with torch.no_grad():
             found = compiled(TOKENS.to(where), use_cache=False).logits.float().cpu()
-        assert torch.equal(found, logits(each))
-        assert each.half().dtype == torch.float16
+        # Compiling may choose another attention kernel.
+        assert (found - logits(each)).norm() <= (0.02 if where == "cuda" else 1e-6) * found.norm()
+        references = [weakref.ref(each.get_parameter(key)) for key in formats(each)]  # Older compilers keep some.
+        assert references and {parameter.dtype for parameter in each.half().parameters()} == {torch.float16}
 
 
 def test_a_loaded_model_is_freed_when_it_is_dropped(folder):

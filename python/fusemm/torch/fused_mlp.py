@@ -1,12 +1,10 @@
 """Runs a model's gated MLP as one `mlp` call, leaving its children, and so its `state_dict`, as they are."""
 
-import functools
-from typing import Any
-
 import torch
 
 from ..layers.api import mlp
 from . import activations
+from .mixins import Mixin, mix_in
 from .mlp_tracing import GatedMLP
 from .quantized_modules import QuantizedLinear
 from .quantized_weight import QuantizedWeight, are_stored_alike, operand
@@ -49,8 +47,8 @@ def can_pair(gate: torch.Tensor, up: torch.Tensor) -> bool:
     return type(gate) is type(up) and gate.shape == up.shape and gate.dtype == up.dtype
 
 
-class FusedMLP(torch.nn.Module):
-    """Comes before the model's own class in the bases of a fused MLP."""
+class FusedMLP(Mixin):
+    """A gated MLP that fusemm has taken over."""
 
     _fusemm_roles: GatedMLP
 
@@ -72,10 +70,6 @@ class FusedMLP(torch.nn.Module):
         w_down = operand(down.weight)
         return mlp(inputs[0], w_up, w_down, activation=roles.activation, bias_up=bias_up, bias_down=down.bias)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickle cannot find a class that was made at run time, so it gets the model's own."""
-        return _new_fused, (type(self).__bases__[1],), self.__getstate__()
-
 
 def _joined_bias(gate: torch.Tensor | None, up: torch.Tensor | None) -> torch.Tensor | None:
     if gate is None and up is None:
@@ -87,19 +81,7 @@ def _joined_bias(gate: torch.Tensor | None, up: torch.Tensor | None) -> torch.Te
     return torch.cat([gate, up])
 
 
-@functools.cache
-def _fused_class(own: type) -> Any:
-    """It keeps the name, by which transformers and FSDP choose modules."""
-    return type(own.__name__, (FusedMLP, own), {"__module__": __name__})
-
-
-def _new_fused(own: type) -> FusedMLP:
-    return object.__new__(_fused_class(own))
-
-
 def fuse(module: torch.nn.Module, roles: GatedMLP) -> None:
     """Makes the module a `FusedMLP`, in place."""
     module._fusemm_roles = roles
-    if not isinstance(module, FusedMLP):
-        own: type = type(module)
-        module.__class__ = _fused_class(own)
+    mix_in(module, FusedMLP)

@@ -13,6 +13,7 @@ from .._typing import FormatName
 from ..formats.format import PART_NAMES
 from ..formats.tensor import QuantizedTensor
 from ..layers.api import linear
+from .mixins import Mixin, mix_in
 from .quantized_weight import QuantizedWeight, are_stored_alike, operand
 
 QUANT_METHOD = "fusemm"  # In the `quantization_config` of a saved model.
@@ -22,7 +23,46 @@ _HALVES = (".gate", ".up")
 _PARTS = (*PART_NAMES, "group_size")
 
 
-class QuantizedLinear(torch.nn.Linear):
+class HoldsQuantizedWeights(torch.nn.Module):
+    """Saves, loads and moves a module's `QuantizedWeight`s."""
+
+    def _quantized_weights(self) -> dict[str, QuantizedWeight]:
+        return {name: weight for name, weight in self._parameters.items() if isinstance(weight, QuantizedWeight)}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, weight in self._quantized_weights().items():
+            destination.update(_entries(prefix + name, weight.pieces))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *reports: Any) -> None:
+        """Leaves one tensor under each weight's key, which torch then copies or assigns as it does any other."""
+        is_copied = not metadata.get("assign_to_params_buffers", False)
+        for name, weight in self._quantized_weights().items():
+            key = prefix + name
+            keys = part_keys(key, state)
+            if not keys:
+                continue
+            given = QuantizedWeight(read_pieces(key, state), weight.dtype, weight.transposed)
+            for part_key in keys:
+                del state[part_key]
+            state[key] = given
+            if is_copied and given.shape == weight.shape and not are_stored_alike(given, weight):
+                # Another format, or zero points that only one of them has: the arrays cannot be reused.
+                set_quantized(self, name, given.to(weight.device, copy=True))
+        super()._load_from_state_dict(state, prefix, metadata, *reports)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        # torch converts a subclass by swapping it, which fails while `torch.compile` holds a weak reference to it.
+        for name, weight in self._quantized_weights().items():
+            self._parameters[name] = torch.nn.Parameter(weight.detach(), weight.requires_grad)
+        return super()._apply(fn, recurse)
+
+
+class QuantizedExperts(HoldsQuantizedWeights, Mixin):
+    """One of transformers' modules of experts. Its own `forward` reaches fusemm through the config."""
+
+
+class QuantizedLinear(HoldsQuantizedWeights, torch.nn.Linear):
     """A `torch.nn.Linear` whose weight is a `QuantizedWeight`."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -44,9 +84,8 @@ def set_quantized(module: torch.nn.Module, name: str, weight: QuantizedWeight) -
     """Makes `weight` a parameter of a `Linear` or of a module of experts."""
     if type(module) is torch.nn.Linear:
         module.__class__ = QuantizedLinear
-    if _write_parts not in module._state_dict_hooks.values():
-        module.register_state_dict_post_hook(_write_parts)
-        module.register_load_state_dict_pre_hook(_read_parts)
+    elif not isinstance(module, QuantizedLinear):
+        mix_in(module, QuantizedExperts)
     setattr(module, name, torch.nn.Parameter(weight, requires_grad=False))
 
 
@@ -88,29 +127,3 @@ def _entries(key: str, pieces: Sequence[QuantizedTensor]) -> dict[str, torch.Ten
         for part, array in piece.parts().items():
             entries[f"{key}{label}.{part}"] = array
     return entries
-
-
-def _quantized_parameters(module: torch.nn.Module) -> dict[str, QuantizedWeight]:
-    return {name: weight for name, weight in module._parameters.items() if isinstance(weight, QuantizedWeight)}
-
-
-def _write_parts(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    for name, weight in _quantized_parameters(module).items():
-        state.update(_entries(prefix + name, weight.pieces))
-
-
-def _read_parts(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *reports: Any) -> None:
-    """Leaves one tensor under each weight's key, which torch then copies or assigns as it does any other."""
-    for name, weight in _quantized_parameters(module).items():
-        key = prefix + name
-        keys = part_keys(key, state)
-        if not keys:
-            continue
-        given = QuantizedWeight(read_pieces(key, state), weight.dtype, weight.transposed)
-        for part_key in keys:
-            del state[part_key]
-        state[key] = given
-        is_copied = not metadata.get("assign_to_params_buffers", False)
-        if is_copied and given.shape == weight.shape and not are_stored_alike(given, weight):
-            # Another format, or zero points that only one of them has: the arrays cannot be reused.
-            set_quantized(module, name, given.to(weight.device, copy=True))

@@ -46,7 +46,7 @@ class Settings:
         """The value under any of these spellings of a key, on which all copies must agree."""
         found = self._found(keys)
         values = [value.lower() if isinstance(value, str) else value for _, value in found]
-        for (place, _), value in zip(found, values, strict=True):
+        for (place, _), value in zip(found[1:], values[1:], strict=True):
             if value != values[0]:
                 raise ValueError(f"the checkpoint contradicts itself: {found[0][0]}, but {place}")
         return values[0] if values else default
@@ -74,7 +74,8 @@ class Settings:
     def group_size(self, *keys: str, default: int | None = None) -> int | None:
         """None stands for one group a row."""
         size = self.get(*keys, default=default)
-        if type(size) not in (int, float) or size != int(size) or (size < 1 and size != _ONE_GROUP):
+        is_whole = type(size) in (int, float) and float(size).is_integer()
+        if not is_whole or (size < 1 and size != _ONE_GROUP):
             self.refuse(*keys, supported="a positive integer, or -1")
         return None if size == _ONE_GROUP else int(size)
 
