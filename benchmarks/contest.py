@@ -15,11 +15,11 @@ SUSTAINED = {"heating_ms": 1200.0, "rounds": 3, "burst_ms": 400.0}
 SHORT_BURSTS = {"rounds": 3, "burst_ms": 120.0}
 
 
-def assert_close(what: str, a: torch.Tensor, b: torch.Tensor) -> None:
+def assert_close(what: str, a: torch.Tensor, b: torch.Tensor, tolerance: float = 2e-2) -> None:
     a = a.squeeze()
     b = b.squeeze()
     error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (a - b, b))
-    if a.shape != b.shape or not error < 2e-2 * size:
+    if a.shape != b.shape or not error < tolerance * size:
         raise AssertionError(f"{what} differs from ours by {error / size:.3g}")
 
 

@@ -16,6 +16,7 @@ from .timing import graphed
 
 FORMATS = ("mxfp8", "mxfp4", "nvfp4")
 WEIGHT_FORMATS = {name: {} for name in ("fp8_block", "fp8_channel", *FORMATS)} | {"int4": {"group_size": 128}}
+_FP8_TOLERANCE = 0.06  # Tokens are rounded twice, to three bits of mantissa.
 _BF16_RESULTS = {"ab12_dtype": torch.bfloat16, "c_dtype": torch.bfloat16}
 
 
@@ -76,6 +77,19 @@ def portable_moe_decode(w: Workload) -> Contest:
     """A graph keeps the kernels that it was captured with."""
     with mock.patch.dict(os.environ, FUSEMM_MAINLOOP="portable"):
         return moe_decode(w)
+
+
+def moe_fp8(w: Workload) -> Contest:
+    """The layer's forward pass with block FP8 weights, at both precisions, beside the same with bf16 weights."""
+    tokens = w.rows // w.top_k
+    layer = partial(fusemm.moe, w.x[:tokens], expert_ids=w.choices, expert_weights=w.prob.view(tokens, w.top_k))
+    weights = [fusemm.quantize(weight, "fp8_block") for weight in (w.w_up, w.w_down)]
+    exact = layer(*(fusemm.dequantize(q).bfloat16() for q in weights))
+    entrants = {OURS: Entrant(partial(layer, w.w_up, w.w_down), lambda result: [])}
+    for name, precision in (("default precision", None), ('precision="fp8"', "fp8")):
+        entrants[name] = Entrant(partial(layer, *weights, precision=precision), None)
+        assert_close(name, entrants[name].run(), exact, _FP8_TOLERANCE)
+    return Contest(3 * w.unit_flops, entrants, derive=_speeds, **SHORT_BURSTS)
 
 
 def _activate(pre):

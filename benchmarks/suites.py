@@ -79,6 +79,13 @@ SUITES = {
         "The kernels of SM80, forced on this GPU, with bf16 weights too.",
         compiles_peers=False,
     ),
+    "moe-fp8": Suite(
+        "MoE layer with block FP8 weights, forward",
+        "format_suites.moe_fp8",
+        _LARGE_GROUPED,
+        "Routing and the quantising of tokens included. The time is that with bf16 weights.",
+        compiles_peers=False,
+    ),
     "scaled": Suite(
         "Block-scaled inputs beside our bf16",
         "format_suites.scaled",

@@ -17,6 +17,9 @@ Stream: TypeAlias = Any
 FormatName: TypeAlias = Literal["mxfp8", "mxfp4", "nvfp4", "fp8_block", "fp8_channel", "int4"]
 """How a quantised weight is stored."""
 
+Precision: TypeAlias = Literal["fp8"]
+"""What a layer may round its tokens to, to multiply faster."""
+
 GateLayout: TypeAlias = Literal["halves", "pairs", "blocks32"]
 """Where gate and up lie along the rows of a gated weight."""
 

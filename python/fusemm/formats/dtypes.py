@@ -48,6 +48,7 @@ BITS = {
 }
 # Conversions to these types saturate.
 LARGEST = {E4M3: 448.0, E5M2: 57344.0, FP4: 6.0, E5M3: 114688.0}
+FLOAT32_TINY = 2.0**-126  # The smallest normal number.
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 _FROM_CUTLASS = {class_name: name for name, class_name in CUTLASS_NAMES.items()}

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 ROWS = 0
 COLUMNS = 1
 
+FP8_BLOCK = 128  # The depth over which FP8 MMAs sum before their scales apply.
+
 # An atom holds the scales of 128 rows by 4 blocks, a byte each.
 ATOM_ROWS = 128
 ATOM_BLOCKS = 4

@@ -40,12 +40,14 @@ class Sink(NamedTuple):
     """What happens to a result.
 
     `store` overwrites. `row_sum` and `column_sum` add to a vector in a fixed order, and `max` raises a number.
+    The two FP8 kinds go together, and only a GPU lowering makes them, from a store and the `QuantizeRows` after it.
     """
 
-    kind: Literal["store", "row_sum", "column_sum", "max"]
+    kind: Literal["store", "row_sum", "column_sum", "max", "fp8_values", "fp8_scales"]
     tensor: str
     part: Part
     source: int
+    through: str | None = None  # For the FP8 kinds: the dtype that the result is rounded to first.
 
 
 @dataclass(frozen=True)

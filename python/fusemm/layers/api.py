@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from .._typing import ActivationName, Array, ArrayT, DType, GateLayout
+from .._typing import ActivationName, Array, ArrayT, DType, GateLayout, Precision
 from ..formats.dtypes import WIDE, dtype_name
 from ..formats.tensor import QuantizedTensor
 from ..program.quantized import as_arguments
@@ -46,6 +46,15 @@ def with_out_dtype(options: Options, out_dtype: DType) -> Options:
     if name not in WIDE:
         raise ValueError(f"out_dtype must be one of {', '.join(WIDE)}; got {out_dtype!r}")
     return options._replace(out_dtype=name)
+
+
+def with_precision(options: Options, precision: Precision | None) -> Options:
+    """`options`, with the precision if one is given."""
+    if precision is None:
+        return options
+    if precision != "fp8":
+        raise ValueError(f"precision must be 'fp8' or None, got {precision!r}")
+    return options._replace(precision=precision)
 
 
 def expert_count(w_up: Array) -> int:
@@ -169,6 +178,7 @@ def linear(
     transposed: bool = False,
     idle_sms: int = 0,
     accumulate_grads: Mapping[str, Array] | None = None,
+    precision: Precision | None = None,
 ) -> ArrayT:
     """`activation(x @ w.T + bias)` in one kernel, with one weight or one for each group of rows.
 
@@ -184,6 +194,7 @@ def linear(
         transposed: Whether `w` is `(K, N)` or `(E, K, N)`.
         idle_sms: How many SMs to leave free, for communication.
         accumulate_grads: In torch, `{"w": buffer}`: a float32 buffer that gets what `w.grad` otherwise would.
+        precision: "fp8" rounds tokens to FP8 in the forward pass. Weights must be "fp8_block" or "fp8_channel".
 
     Returns:
         `(..., N)`, or `(..., N / 2)` with a gate, in the library and on the device of `x`.
@@ -199,6 +210,7 @@ def linear(
         [[3.0, 0.0], [7.0, 0.0]]
     """
     options = with_out_dtype(make_options(activation, gate_layout, transposed, idle_sms), out_dtype)
+    options = with_precision(options, precision)
     rows = _as_matrix("x", x)
     y = run(LINEAR, {"x": rows, "w": w, "bias": bias, "group_ends": group_ends}, options, accumulate_grads)
     return _with_leading_axes(y, x, rows)
@@ -217,6 +229,7 @@ def mlp(
     transposed: bool = False,
     idle_sms: int = 0,
     accumulate_grads: Mapping[str, Array] | None = None,
+    precision: Precision | None = None,
 ) -> ArrayT:
     """Two `linear` layers with an activation between them, keeping only the pre-activation for the backward pass.
 
@@ -235,6 +248,7 @@ def mlp(
         transposed: Whether the last two axes of both weights are swapped.
         idle_sms: How many SMs to leave free, for communication.
         accumulate_grads: In torch, float32 buffers for "w_up" or "w_down" that get what `.grad` otherwise would.
+        precision: "fp8" rounds tokens to FP8 in the forward pass. Weights must be "fp8_block" or "fp8_channel".
 
     Returns:
         `(..., N)`, in the library, dtype and device of `x`.
@@ -250,7 +264,7 @@ def mlp(
         >>> fusemm.mlp(x, w_up, w_down, activation="reglu").tolist()
         [[12.0, -12.0]]
     """
-    options = make_options(_required(activation), gate_layout, transposed, idle_sms)
+    options = with_precision(make_options(_required(activation), gate_layout, transposed, idle_sms), precision)
     rows = _as_matrix("x", x)
     inputs = {
         "x": rows,
@@ -277,6 +291,7 @@ def moe(
     transposed: bool = False,
     idle_sms: int = 0,
     accumulate_grads: Mapping[str, Array] | None = None,
+    precision: Precision | None = None,
     total_experts: int | None = None,
 ) -> ArrayT:
     """A mixture of experts: for each token, the weighted sum of the `mlp` of each expert that it chose.
@@ -296,6 +311,7 @@ def moe(
         transposed: Whether the last two axes of both weights are swapped.
         idle_sms: How many SMs to leave free, for communication.
         accumulate_grads: In torch, float32 buffers for "w_up" or "w_down" that get what `.grad` otherwise would.
+        precision: "fp8" rounds tokens to FP8 in the forward pass. Weights must be "fp8_block" or "fp8_channel".
         total_experts: How many experts the router chose among, if some are held elsewhere. Kernels are then picked for
             the share of the choices that is likely to land here. It changes no result.
 
@@ -314,7 +330,7 @@ def moe(
         >>> fusemm.moe(x, w_up, w_down, ids, weights, activation="relu").tolist()
         [[55.0]]
     """
-    options = make_options(_required(activation), gate_layout, transposed, idle_sms)
+    options = with_precision(make_options(_required(activation), gate_layout, transposed, idle_sms), precision)
     rows = _as_matrix("x", x)
     inputs = {
         "x": rows,

@@ -81,6 +81,7 @@ class Options(NamedTuple):
     has_start: bool = False  # `group_ends` begins with the first group's start.
     idle_sms: int = 0
     packings: tuple[Packing, ...] = ()
+    precision: str | None = None
     total_experts: int = 0  # That the ids range over, if some are held elsewhere.
 
     def encoding(self, name: str) -> Encoding | None:

@@ -13,7 +13,7 @@ from ..program.call import GROUPS, UNUSED_STRIDE, Call, shape_mismatch
 from ..program.epilogue import Epilogue
 from ..program.quantized import quantized_shape, read_quantized
 from ..program.steps import Combine, Kind, Operand, Problem, View
-from . import activation
+from . import activation, fp8
 from .layer import Layer, Options, gradient_name, second_half
 
 
@@ -138,6 +138,9 @@ class Pass:
         if len(stored_shape) == 3 and not self.ends:
             call.fail("group_ends", f"is required, as {name} holds {stored_shape[0]} experts")
         encoding = self.options.encoding(name)
+        if self.options.precision and (encoding is None or encoding.format not in fp8.WEIGHT_FORMATS):
+            stored = encoding.format if encoding else call.array(name).dtype
+            call.fail("precision", f"'fp8' needs weights in {' or '.join(fp8.WEIGHT_FORMATS)}, but {name} is {stored}")
         if encoding is not None:
             shape = quantized_shape(call, name, encoding)
             if shape != (*stack, shape[-2], depth) or self.options.transposed:
@@ -183,6 +186,16 @@ class Pass:
             return e, e.acc
         return e, e.acc * e.number("factor", weight.factor)
 
+    def _forward_product(self, a: Operand, rows: int, weight: Weight, wide: bool = False) -> tuple[Epilogue, Value]:
+        """`product`, at the precision that the user asked for."""
+        if self.options.precision and weight.depth:
+            a = fp8.quantized_tokens(self.call, a)
+            first, *others = (
+                half._replace(operand=fp8.with_float32_scales(self.call, half.operand)) for half in weight.halves
+            )
+            weight = first._replace(second=others[0]) if others else first
+        return self.product(a, rows, weight, wide)
+
     def _bias_view(self, name: str, width: int) -> View:
         shape = (self.groups, width) if self.ends else (width,)
         if self.call.array(name).shape != shape:
@@ -209,7 +222,7 @@ class Pass:
         self, a: Operand, rows: int, weight: Weight, bias: str, target: View, scale: str | None = None
     ) -> None:
         """`activation(a @ weight.T + bias)`, times each row's `scale` if `scales_hidden`."""
-        e, z = self.product(a, rows, weight, self.gated)
+        e, z = self._forward_product(a, rows, weight, self.gated)
         if self.call.has(bias):
             z = z + self.bias(e, bias, _is_wide(z))
         if "pre" in self.call.program.outputs:
@@ -220,7 +233,7 @@ class Pass:
 
     def project(self, a: Operand, rows: int, weight: Weight, bias: str, target: View, scale: str | None = None) -> None:
         """`(a @ weight.T + bias) * scale`, where `a` already carries each row's `scale` if `scales_hidden`."""
-        e, z = self.product(a, rows, weight)
+        e, z = self._forward_product(a, rows, weight)
         if self.call.has(bias):
             z = z + self.bias(e, bias, _is_wide(z)) * self.per_row(e, scale if self.scales_hidden else None)
         if not self.scales_hidden:

@@ -151,6 +151,19 @@ class BlockMax:
 
 
 @dataclass(frozen=True)
+class QuantizeRows:
+    """Rounds a matrix to E4M3, with a float32 scale for each row's blocks of `FP8_BLOCK` columns.
+
+    A scale is `max(largest * (1 / 448), 2^-126)`, and a value is `element * (1 / scale)`, all in float32.
+    """
+
+    source: View
+    values: View  # Its rows start on 16-byte boundaries, and may be written up to the next one.
+    scales: View
+    source_is_spare: bool = False  # The step before stores it, and nothing else reads it.
+
+
+@dataclass(frozen=True)
 class Route:
     """Sorts `tokens * top_k` choices by expert, stably. Those of no expert here go last, past the last end."""
 
@@ -186,7 +199,7 @@ class Custom:
     host: Callable[..., None] | None
 
 
-Step = FusedStep | Fill | BlockMax | Route | Combine | Custom
+Step = FusedStep | Fill | BlockMax | QuantizeRows | Route | Combine | Custom
 
 
 class Buffer(NamedTuple):

@@ -1,12 +1,13 @@
 """Turns a program's steps into kernel launches, splitting each into what is compiled and what is passed."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from ...formats.dtypes import BF16, I32, byte_size
 from ...formats.layouts import round_up
-from ...program.steps import BlockMax, Combine, Custom, Fill, FusedStep, Operand, Route, Step, View
+from ...program.steps import BlockMax, Combine, Custom, Fill, FusedStep, Operand, QuantizeRows, Route, Step, View
 from ...runtime.targets import HOPPER, PORTABLE, Target
 from . import mainloops
 from .core.arguments import BlockArgs, Float, OperandArgs, OrderArgs, ProblemArgs, TensorArgs, TileArgs
@@ -16,13 +17,15 @@ from .core.launch import Launch
 from .core.order import Order, most_workers
 from .epilogue.plan import EpiloguePlan
 from .operands.copies import OperandPlan
-from .operands.product import Product
+from .operands.product import Chosen, Product
+from .sm90 import plan as sm90
 from .small import sums
 from .small.block_max import launch_block_max
 from .small.combine import launch_combine
 from .small.elementwise import Elementwise
 from .small.expand import launch_expand
 from .small.fill import launch_fill
+from .small.quantize_rows import launch_quantize, merged
 from .small.routing import launch_sort
 from .spec import Choice
 
@@ -60,8 +63,26 @@ class Lowering:
         self._idle_clusters = idle_clusters
         self._reserves_sms = target.reserves_sms or idle_clusters > 0
         self._prefer = prefer or always(None)
-        for step in steps:
-            self._lower(step)
+        remaining = deque(steps)
+        while remaining:
+            step = remaining.popleft()
+            if remaining and self._lower_together(step, remaining[0]):
+                remaining.popleft()
+            else:
+                self._lower(step)
+
+    def _lower_together(self, step: Step, following: Step) -> bool:
+        """A product can quantise its own result, if the tile that suits it covers whole blocks."""
+        if not (isinstance(step, FusedStep) and isinstance(following, QuantizeRows) and self.target.mainloop == HOPPER):
+            return False
+        both = merged(step, following)
+        if both is None or not step.a or not all(step.problem[1:5]):
+            return False
+        _, alone = mainloops.choose(step, self.target, self._prefer(step))
+        together = sm90.choose_exactly(both, self.target, Choice(alone.kernel.config, alone.order))
+        if together:
+            self._launch_gemm(HOPPER, together)
+        return together is not None
 
     def _lower(self, step: Step) -> None:
         if isinstance(step, Fill):
@@ -72,12 +93,15 @@ class Lowering:
             self._add(launch_sort(step, self.target.sm_count))
         elif isinstance(step, Combine):
             self._add(launch_combine(step))
+        elif isinstance(step, QuantizeRows):
+            self._add(launch_quantize(step))
         elif isinstance(step, BlockMax):
             self._add(launch_block_max(step))
         elif not (step.problem.rows and step.problem.columns and step.problem.groups):
             return
         elif step.a and step.b:
-            self._gemm(self._with_depth(step))
+            step = self._with_depth(step)
+            self._launch_gemm(*mainloops.choose(step, self.target, self._prefer(step)))
         else:
             self._elementwise(step)
 
@@ -113,14 +137,14 @@ class Lowering:
             problem = problem._replace(kind="dense", ends=None)
         return replace(step, problem=problem, a=zeros, b=zeros)
 
-    def _gemm(self, step: FusedStep) -> None:
-        mainloop, (kernel, product, order) = mainloops.choose(step, self.target, self._prefer(step))
+    def _launch_gemm(self, mainloop: str, chosen: Chosen) -> None:
+        kernel, product, order = chosen
         a = self._operand_args(product, product.a)
         b = self._operand_args(product, product.b)
         workers = max(self.target.clusters_at_once(kernel.footprint.blocks) - self._idle_clusters, 1)
         if not self._reserves_sms:  # More blocks than that would spread over every SM.
             workers *= kernel.footprint.blocks_per_sm
-        self._over_tiles(step, kernel, self._order_args(order, mainloop, a), workers, a, b, mainloop)
+        self._over_tiles(product.step, kernel, self._order_args(order, mainloop, a), workers, a, b, mainloop)
 
     def _operand_args(self, product: Product, plan: OperandPlan) -> OperandArgs:
         if plan.operand.second_half:
@@ -129,7 +153,7 @@ class Lowering:
         planes = self._copy(product, plan) if plan.copied else [plan.operand.values]
         view = planes[0]
         return OperandArgs(
-            scales=None if plan.copied else BlockArgs.of(plan.operand.scales),
+            scales=BlockArgs.of(plan.applied_scales),
             zero_points=None if plan.copied else BlockArgs.of(plan.operand.zero_points),
             address=view.buffer,
             low_plane=planes[1].buffer if product.two_planes else None,

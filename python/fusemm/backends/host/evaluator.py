@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ...formats.dtypes import F32, I32
-from ...program.steps import BlockMax, Combine, Custom, Fill, FusedStep, Program, Route, View
+from ...formats.dtypes import E4M3, F32, FLOAT32_TINY, I32, LARGEST
+from ...formats.layouts import FP8_BLOCK
+from ...program.steps import BlockMax, Combine, Custom, Fill, FusedStep, Program, QuantizeRows, Route, View
 from .fused import run_fused
 from .memory import Memory, Rows
 
@@ -25,6 +26,8 @@ def run(program: Program, addresses: Mapping[str, int], scalars: Mapping[str, fl
                 _custom(step, memory, scalars)
             elif isinstance(step, BlockMax):
                 _block_max(step, memory)
+            elif isinstance(step, QuantizeRows):
+                _quantize_rows(step, memory)
             elif isinstance(step, Route):
                 _route(step, memory)
             elif isinstance(step, Combine):
@@ -72,6 +75,18 @@ def _block_max(step: BlockMax, memory: Memory) -> None:
         else:
             largest = np.zeros(target.shape[:2], F32)
         memory.write(target, Rows.all_of(target, group), None, largest)
+
+
+def _quantize_rows(step: QuantizeRows, memory: Memory) -> None:
+    source = memory.read(step.source, Rows.all_of(step.source))
+    if not source.size:
+        return
+    depth = source.shape[1]
+    largest = np.maximum.reduceat(np.abs(source), np.arange(0, depth, FP8_BLOCK), axis=1)
+    scales = np.maximum(largest * np.float32(1 / LARGEST[E4M3]), np.float32(FLOAT32_TINY))
+    scales = scales.repeat(FP8_BLOCK, axis=1)[:, :depth]
+    memory.write(step.values, Rows.all_of(step.values), None, source * (1 / scales))
+    memory.write(step.scales, Rows.all_of(step.scales), None, scales)
 
 
 def _route(step: Route, memory: Memory) -> None:

@@ -19,6 +19,7 @@ from ..core.scheduler import Tile
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, Var, as_bits, branches, least, loop, ptx, quotient, remainder, select, when
 from . import fragments
+from .fp8_results import Fp8Results
 from .fragments import COLUMN_STEPS, ROW_STEPS, Fragment, lane_column, lane_row
 from .loads import CopiedLoads, Loaded, TmaLoads
 from .plan import EXCHANGE_BYTES, EpiloguePlan, Staging
@@ -130,6 +131,10 @@ class _TileEpilogue:
         self.runs = driver.tile_columns // RUN
         self.strip_row = strip_row
         self.per_row = [self._load_per_row(mma) for mma in range(len(mma_rows))]
+        if self.plan.fp8_sinks:
+            values, scales = self.plan.fp8_sinks
+            assert values.through
+            self.fp8_results = Fp8Results(self.tensors[values.tensor], self.tensors[scales.tensor], values.through)
         for number in range(driver.staging.loads):
             self._request(number)
 
@@ -198,7 +203,7 @@ class _TileEpilogue:
                 words[sink] = self.tensors[sink.tensor].encode_panel(values)
                 if self.driver.staging.rolled:  # Packed at once, it takes fewer registers while the rest is worked out.
                     words[sink] = ptx("", update=words[sink])
-            else:
+            elif sink.kind != "fp8_scales":
                 unstaged[sink] = values
         batches = self.plan.store_batches
         for index, batch in enumerate(batches):
@@ -206,6 +211,8 @@ class _TileEpilogue:
         for sink, values in unstaged.items():  # Last, or the batches' fence would wait for them to reach memory.
             if sink.kind == "column_sum":
                 self._store_column_sums(sink, subtile, values)
+            elif sink.kind == "fp8_values":
+                self.fp8_results.add(subtile, values)
             else:
                 self.tensors[sink.tensor].store_elements(sink.part, subtile, values)
 

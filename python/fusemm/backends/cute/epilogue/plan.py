@@ -128,6 +128,11 @@ class EpiloguePlan:
         return bool(neighbours) or any(sink.kind in ("max", "column_sum") for sink in self.formula.sinks)
 
     @cached_property
+    def fp8_sinks(self) -> list[Sink]:
+        """Those of a quantised result's values and scales, if any. They need unrolled runs, in whole blocks."""
+        return [sink for sink in self.formula.sinks if sink.kind in ("fp8_values", "fp8_scales")]
+
+    @cached_property
     def exchanges(self) -> bool:
         """Whether pairs of warps must talk, as a block of rows is taller than a strip."""
         return any(axis == ROWS and size > STRIP for axis, size in self.formula.details("block_max"))

@@ -8,18 +8,19 @@ from ....formats.dtypes import BF16, BITS, E4M3, E5M2, E5M3, E8M0, F16, F32, FP4
 from . import instructions as isa
 from .dsl import Scalar, as_bits, as_float, greatest, instruction, least, ptx, select
 
-_HALF_PAIRS = {BF16: "bf16x2", F16: "f16x2"}
+HALF_PAIRS = {BF16: "bf16x2", F16: "f16x2"}
 _FP8_PAIRS = {E4M3: "e4m3x2", E5M2: "e5m2x2"}
 # For types without instructions: mantissa bits, exponent bias, and the bits that are not the sign. Once rescaled, their
 # fields line up with float32's.
 _FIELDS = {FP4: (1, 1, 3), E5M3: (3, 15, 8), E4M3: (3, 7, 7), E5M2: (2, 15, 7)}
 _NAN_SCALE = 0xFF
 _NEGATIVE_ZEROS = 0x80008000 - 2**32  # In either 16-bit type.
+pick_bytes = instruction("prmt.b32", Int32)
 _nearest_integer = instruction("cvt.rni.s32.f32", Int32)  # NaN gives zero.
 
 
 def _instruction_type(dtype: str) -> str | None:
-    return _HALF_PAIRS.get(dtype) or (None if isa.BASELINE.get() else _FP8_PAIRS.get(dtype))
+    return HALF_PAIRS.get(dtype) or (None if isa.BASELINE.get() else _FP8_PAIRS.get(dtype))
 
 
 def absolute(x: Scalar) -> Scalar:
@@ -97,10 +98,10 @@ def recode_pair(codes: Scalar, dtype: str, wanted: str, half: int = 0) -> Scalar
 
 def multiply_add_pairs(a: Scalar, b: Scalar, c: Scalar, dtype: str) -> Scalar:
     """`a * b + c` on words of two 16-bit numbers, rounded once."""
-    return instruction(f"fma.rn.{_HALF_PAIRS[dtype]}", Int32)(a, b, c)
+    return instruction(f"fma.rn.{HALF_PAIRS[dtype]}", Int32)(a, b, c)
 
 
 def multiply_pairs(a: Scalar, b: Scalar, dtype: str) -> Scalar:
     if isa.BASELINE.get():  # SM80 has no plain product of bf16.
         return multiply_add_pairs(a, b, _NEGATIVE_ZEROS, dtype)
-    return instruction(f"mul.{_HALF_PAIRS[dtype]}", Int32)(a, b)
+    return instruction(f"mul.{HALF_PAIRS[dtype]}", Int32)(a, b)

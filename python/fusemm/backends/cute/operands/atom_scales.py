@@ -16,7 +16,7 @@ from ..isa import instructions as isa
 from ..isa.dsl import Scalar, greatest, instruction, least, ptx, quotient, select
 from ..isa.tma import Box
 from ..spec import Blocks, TileShape
-from .decoders import Decoder, StageReader, pick_bytes
+from .decoders import Decoder, StageReader
 from .loaders import Issue, spanning_axes, spanning_coordinates
 
 _ATOM_WORDS = ATOM_BYTES // 4
@@ -129,7 +129,7 @@ class AtomReader(StageReader):
         """Two of a word's four scales."""
         if self._scales.dtype != E8M0:
             return convert.recode_pair(word, self._scales.dtype, BF16, upper)
-        powers = pick_bytes(word, 0, 0x4342 if upper else 0x4140) << 7
+        powers = convert.pick_bytes(word, 0, 0x4342 if upper else 0x4140) << 7
         powers = _larger(powers, _LEAST_POWER)  # Code 0 has read as zero.
         return _multiply_add(powers, 0, powers)  # Code 255 has read as infinity, and is NaN.
 

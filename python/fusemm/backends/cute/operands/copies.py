@@ -81,6 +81,7 @@ class OperandPlan:
     axis: int = COLUMNS  # The contiguous one.
     copied: bool = False
     shuffled: bool = False
+    keeps_scales: bool = False  # The K-loop applies them to its sums, so a copy holds the values alone.
 
     @classmethod
     def packed(cls, operand: Operand) -> "OperandPlan":
@@ -99,7 +100,7 @@ class OperandPlan:
     def plain(
         cls, operand: Operand, problem: Problem, dtype: str, rows_are_cut: bool, whole_pieces: bool
     ) -> "OperandPlan":
-        """As bare numbers of that dtype."""
+        """As bare numbers of that dtype, which in FP8 may have scales beside them."""
         if problem.kind == "ragged_depth":
             axes = [ROWS]
         elif rows_are_cut or dtype not in HALF:
@@ -107,12 +108,12 @@ class OperandPlan:
         else:
             axes = [COLUMNS, ROWS]
         axis = next((axis for axis in axes if operand.values.strides[axis] == 1), axes[0])
-        plan = cls(operand, dtype, axis)
+        plan = cls(operand, dtype, axis, keeps_scales=dtype in FP8)
         return replace(plan, copied=not all(half._is_usable(whole_pieces) for half in plan.halves()))
 
     def _is_usable(self, whole_pieces: bool) -> bool:
         view = self.operand.values
-        if view.dtype != self.dtype or len(self.operand.parts) > 1 or not view.vectorizes(self.axis):
+        if view.dtype != self.dtype or len(self._to_copy.parts) > 1 or not view.vectorizes(self.axis):
             return False
         if whole_pieces and byte_size(self.dtype, view.shape[self.axis]) % PIECE_BYTES:
             return False
@@ -124,6 +125,15 @@ class OperandPlan:
         if second is None:
             return [self]
         return [replace(self, operand=half) for half in (replace(self.operand, second_half=None), second)]
+
+    @property
+    def _to_copy(self) -> Operand:
+        return replace(self.operand, scales=None) if self.keeps_scales else self.operand
+
+    @property
+    def applied_scales(self) -> View | None:
+        """Those that are left to the mainloop."""
+        return self.operand.scales if self.keeps_scales or not self.copied else None
 
     @property
     def expands(self) -> bool:
@@ -141,7 +151,7 @@ class OperandPlan:
             apart=operand.second_half is not None,
         )
         if self.copied:
-            return spec
+            return replace(spec, scales=Blocks.of(self.applied_scales))
         return replace(
             spec,
             dtype=operand.values.dtype,
@@ -155,7 +165,7 @@ class OperandPlan:
     @property
     def along_rows(self) -> Operand:
         """The operand with the copy's contiguous axis second."""
-        return self.operand.transposed() if self.axis == ROWS else self.operand
+        return self._to_copy.transposed() if self.axis == ROWS else self._to_copy
 
     def only_expands(self, two_planes: bool) -> bool:
         """Whether `ExpandRows`, which counts pieces of eight in 32 bits, can make the copy."""

@@ -14,6 +14,7 @@ from ....formats.dtypes import BF16, E4M3, F16, FP4, U4
 from ..core.constants import LINE_BYTES, STRIP
 from ..isa import convert
 from ..isa import instructions as isa
+from ..isa.convert import pick_bytes
 from ..isa.dsl import Scalar, instruction, ptx
 from ..spec import OperandSpec
 
@@ -23,7 +24,6 @@ _FP4_FIELDS = 0x81C081C0 - 2**32  # The sign, and the three bits at the foot of 
 _E4M3_FIELDS = 0xBF80BF80 - 2**32  # The sign, and seven bits from the exponent's second on, twice.
 _E4M3_PROBE = 0x78707870  # 36352 in float16, twice. It takes 1.875 past the largest float16, and not 1.75.
 _INTEGER_OFFSETS = {BF16: (128, 0x43004300), F16: (1024, 0x64006400)}  # The number, and its bits twice.
-pick_bytes = instruction("prmt.b32", Int32)
 _dot_bytes = instruction("dp4a.u32.u32", Int32)
 
 

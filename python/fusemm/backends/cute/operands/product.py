@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from ....formats.dtypes import BF16, F32, FP8, HALF
+from ....formats.layouts import COLUMNS, FP8_BLOCK, ROWS, Layout
+from ....formula.record import RUN
 from ....program.steps import FusedStep, Operand
 from ..core.order import Order, rows_per_group
 from ..epilogue.plan import EpiloguePlan
@@ -17,6 +19,26 @@ def operands_of(step: FusedStep) -> tuple[Operand, Operand]:
     return step.a, step.b
 
 
+def _has_fp8_blocks(step: FusedStep) -> bool:
+    """Whether the tokens have a float32 scale for each row and block of depth, and the weights for each run or more."""
+    a, b = operands_of(step)
+
+    def rows_per_scale(operand: Operand) -> int:
+        scales = operand.scales
+        if scales is None or len(operand.parts) != 2 or operand.values.dtype != a.values.dtype:
+            return 0
+        plain = type(scales.layout) is Layout and scales.dtype == F32 and scales.layout.block[COLUMNS] == FP8_BLOCK
+        return scales.layout.block[ROWS] if plain else 0
+
+    if step.problem.kind == "ragged_depth" or rows_per_scale(a) != 1:
+        return False
+    halves = [b, b.second_half] if b.second_half else [b]
+    if all(len(half.parts) == 1 and half.values.dtype == a.values.dtype for half in halves):
+        return True
+    second_half_starts_on_run = step.pairing != "halves" or b.second_half is not None or step.problem.columns % RUN == 0
+    return second_half_starts_on_run and all(rows_per_scale(half) == FP8_BLOCK for half in halves)
+
+
 class Product(NamedTuple):
     step: FusedStep
     a: OperandPlan
@@ -24,12 +46,16 @@ class Product(NamedTuple):
     two_planes: bool = False
 
     @classmethod
-    def plain(cls, step: FusedStep, *, has_tma: bool) -> "Product":
-        """Both operands in a dtype that the MMAs take. GPUs with TMA also have MMAs for FP8 and tf32."""
+    def plain(cls, step: FusedStep, *, has_tma: bool, scales_sums: bool = False) -> "Product":
+        """Both operands in a dtype that the MMAs take. GPUs with TMA also have MMAs for FP8 and tf32.
+
+        With `scales_sums`, the mainloop can apply FP8 operands' scales to the sums over each block of depth.
+        """
         a, b = operands_of(step)
         dtype = a.values.dtype
         if dtype in FP8:
-            is_native = has_tma and not a.scales and not b.scales and b.values.dtype == dtype
+            is_bare = len(a.parts) == len(b.parts) == 1
+            is_native = has_tma and b.values.dtype == dtype and (is_bare or (scales_sums and _has_fp8_blocks(step)))
         else:
             is_native = dtype in HALF or (dtype == F32 and has_tma and step.tf32)
         two_planes = dtype == F32 and not is_native

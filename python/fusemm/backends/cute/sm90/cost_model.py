@@ -35,6 +35,7 @@ class Costs(NamedTuple):
 
 COSTS = Costs()
 _STEP_DEPTH = 64
+_UNHIDDEN_SCALING = 1.5  # A warpgroup that multiplies alone leaves the tensor cores idle while it scales.
 _HEAVY_EPILOGUE = 4  # Times the cost of a light one.
 
 
@@ -53,7 +54,8 @@ def _multiplying(k_loop: KLoop, live_rows: float, costs: Costs) -> float:
     spec = k_loop.spec
     width = k_loop.config.tile_n
     if not k_loop.config.swapped:
-        return max(live_rows * width / 32 * spec.a.bits / 16, costs.least_step)
+        alone = spec.a.scales and (k_loop.config.pingpong or live_rows <= MMA_ROWS)
+        return max(live_rows * width / 32 * spec.a.bits / 16 * (_UNHIDDEN_SCALING if alone else 1), costs.least_step)
     bytewise = costs.swapped_shuffled if spec.a.shuffled else costs.swapped_8
     decoding = {16: costs.swapped_16, 8: bytewise, 4: costs.swapped_4}[spec.b.bits]
     return costs.swapped_step + width * (decoding + costs.swapped_token * live_rows)

@@ -93,7 +93,8 @@ class HopperGemm:
                 tma.prefetch(tensor_map)
         isa.publish_barriers(config.cluster)
         isa.await_earlier_kernels(args.order.admits_next)
-        producer_registers, consumer_registers = _REGISTERS_WITH_COPIES if copies else _REGISTERS
+        copies_values = not all(loader.tma_bytes for loader in passes_of(self.k_loop)[0])
+        producer_registers, consumer_registers = _REGISTERS_WITH_COPIES if copies_values else _REGISTERS
         for producing in branches(warp < _PRODUCER_WARPS):
             if producing:
                 isa.set_registers(producer_registers)

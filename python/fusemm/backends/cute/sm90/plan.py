@@ -1,10 +1,11 @@
 """Chooses Hopper's K-loop, config and tile order: a pure function of a step and the GPU."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from ....formats.dtypes import FP8
-from ....formats.layouts import ROWS
+from ....formats.layouts import FP8_BLOCK, ROWS
 from ....program.steps import FusedStep
 from ....runtime.targets import Target
 from ..core.order import Order, band
@@ -18,6 +19,7 @@ from .k_loops.overlapped import Overlapped
 from .k_loops.promoting import Promoting
 from .k_loops.protocol import KLoop
 from .k_loops.register_weights import RegisterWeights
+from .k_loops.scaling import Scaling
 from .kernel import HopperGemm
 
 _LEAST_CLAIMED_CYCLES = 200_000  # About 0.1 ms. Below that the counter's launch costs more than claiming gains.
@@ -41,6 +43,14 @@ class Plan(NamedTuple):
         return Order(band(problem, tile_length, config.walk), uneven and self.cycles() > _LEAST_CLAIMED_CYCLES)
 
 
+def _rows_in_one_block(step: FusedStep, config: Config) -> int:
+    """How many of a tile's adjacent weight rows are sure to share a scale."""
+    if step.pairing != "halves":
+        return math.gcd(FP8_BLOCK, config.tile_n)
+    second_start = 0 if step.b and step.b.second_half else step.problem.columns
+    return math.gcd(FP8_BLOCK, config.tile_n // 2, second_start)
+
+
 def _plan(plain: Product, epilogue: EpiloguePlan, config: Config, target: Target) -> Plan:
     if not target.clusters_at_once(config.cluster):
         config = replace(config, cluster=1)
@@ -51,6 +61,8 @@ def _plan(plain: Product, epilogue: EpiloguePlan, config: Config, target: Target
     k_loop: KLoop
     if config.swapped:
         k_loop = RegisterWeights(spec, config, stages_atoms=not product.b.copied and has_usual_atoms(product.b.operand))
+    elif spec.a.scales:
+        k_loop = Scaling(spec, config, _rows_in_one_block(plain.step, config))
     elif spec.a.dtype in FP8:
         k_loop = Promoting(spec, config)
     else:
@@ -60,7 +72,7 @@ def _plan(plain: Product, epilogue: EpiloguePlan, config: Config, target: Target
 
 def plans(step: FusedStep, target: Target) -> list[Plan]:
     """Those that can run, from the one that the cost model thinks fastest."""
-    plain = Product.plain(step, has_tma=True)
+    plain = Product.plain(step, has_tma=True, scales_sums=True)
     for epilogue in EpiloguePlan.of(step).ever_smaller():
         candidates = (_plan(plain, epilogue, config, target) for config in CONFIGS)
         if legal := [plan for plan in candidates if not plan.k_loop.unsupported_reason()]:
@@ -69,10 +81,18 @@ def plans(step: FusedStep, target: Target) -> list[Plan]:
     return sorted(legal, key=lambda plan: (spares_memory and plan.product.b.copied, plan.cycles()))
 
 
+def choose_exactly(step: FusedStep, target: Target, wanted: Choice) -> Chosen | None:
+    """None if the step cannot run in that config."""
+    if not isinstance(wanted.config, Config):
+        return None
+    plan = _plan(Product.plain(step, has_tma=True, scales_sums=True), EpiloguePlan.of(step), wanted.config, target)
+    if plan.k_loop.unsupported_reason():
+        return None
+    return Chosen(HopperGemm(plan.k_loop), plan.product, wanted.order or plan.order)
+
+
 def choose(step: FusedStep, target: Target, wanted: Choice | None) -> Chosen:
-    if wanted and isinstance(wanted.config, Config):
-        plan = _plan(Product.plain(step, has_tma=True), EpiloguePlan.of(step), wanted.config, target)
-        if not plan.k_loop.unsupported_reason():
-            return Chosen(HopperGemm(plan.k_loop), plan.product, wanted.order or plan.order)
+    if wanted and (chosen := choose_exactly(step, target, wanted)):
+        return chosen
     best = plans(step, target)[0]
     return Chosen(HopperGemm(best.k_loop), best.product, best.order)

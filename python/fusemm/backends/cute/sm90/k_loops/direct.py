@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from .....formats.layouts import FP8_BLOCK
 from ...core.arguments import TileArgs
 from ...core.constants import LINE_BYTES, MMA_ROWS, STRIP
 from ...core.kernel import TensorMaps
@@ -36,6 +37,7 @@ class StageMmas:
     """Issues one warpgroup's MMAs on whichever stage is current."""
 
     def __init__(self, k_loop: "Direct", consumer: Consumer, mma_rows: Sequence[Scalar]) -> None:
+        self.rows = mma_rows
         self._spec = k_loop.spec
         self._stages = consumer.stages
         self._stage_units = k_loop.memory.layout.operand_bytes >> 4
@@ -51,6 +53,12 @@ class StageMmas:
         a_starts = [start + shift for start in self._a_starts]
         wgmma.multiply(accumulators, self._spec.a, self._spec.b, a_starts, self._b_start + shift, **options)
 
+    def issue_chunk(self, cells: list[Var], mma: int, b_offset: int) -> None:
+        """Overwrites `cells` with one MMA's product with the rows of B that start that many bytes into the tile."""
+        shift = self._stages.index.get() * self._stage_units
+        b_start = self._b_start + shift + (b_offset >> 4)
+        wgmma.multiply([cells], self._spec.a, self._spec.b, [self._a_starts[mma] + shift], b_start, overwrite=True)
+
 
 @dataclass(frozen=True)
 class Direct(ABC):
@@ -61,13 +69,16 @@ class Direct(ABC):
     def shape(self) -> TileShape:
         return TileShape(self.config.tile_m, self.config.tile_n, self.spec.a.line_depth, self.spec.pairing)
 
+    @property
+    def stage_layout(self) -> StageLayout:
+        return StageLayout((self.shape.m + self.shape.n) * LINE_BYTES)
+
     @cached_property
     def memory(self) -> SharedMemory:
         epilogue = self.spec.epilogue
         rolled = epilogue.heavy and self.config.accumulators <= _MOST_WITH_ROLLED_EPILOGUE
         staging = Staging(LOADS_IN_FLIGHT, stores=1, rolled=rolled, in_stage=self.config.lends)
-        layout = StageLayout((self.shape.m + self.shape.n) * LINE_BYTES)
-        return SharedMemory(layout, epilogue, staging, self.config.stages)
+        return SharedMemory(self.stage_layout, epilogue, staging, self.config.stages)
 
     @property
     def epilogue_columns(self) -> int:
@@ -93,6 +104,8 @@ class Direct(ABC):
             return "the accumulator does not fit in registers"
         if self.memory.stages < (4 if config.lends else 3):
             return "fewer than three stages are left in shared memory"
+        if epilogue.fp8_sinks and (self.shape.columns % FP8_BLOCK or self.memory.least_staging.rolled):
+            return "the epilogue cannot hold a whole block of its result"
         return self.shape.unsupported_reason(self.spec.b)
 
     def tensor_maps(self, args: TileArgs) -> TensorMaps:

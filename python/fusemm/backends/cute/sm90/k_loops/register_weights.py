@@ -105,6 +105,8 @@ class RegisterWeights:
         spec = self.spec
         if spec.kind == "ragged_depth" or spec.two_planes or spec.a.dtype not in HALF or not spec.a.depth_major:
             return "only rows of 16-bit tokens can be swapped"
+        if spec.epilogue.fp8_sinks:
+            return "a warp holds too few columns to quantise them"
         if self.shape.m < 2 * STRIP and spec.epilogue.exchanges:
             return "a block of scales is taller than the tile"
         if self.config.pingpong or not 0 < self.weight_mmas * self.shape.m // 2 <= _MOST_ACCUMULATORS:

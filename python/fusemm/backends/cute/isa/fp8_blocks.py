@@ -1,0 +1,21 @@
+"""The arithmetic of `QuantizeRows`, which its own kernel and the epilogue share so that they give the same bits."""
+
+from cutlass import Float32
+
+from ....formats.dtypes import E4M3, FLOAT32_TINY, LARGEST
+from . import convert
+from .dsl import Scalar, instruction
+
+_larger = instruction("max.NaN.f32", Float32)
+_reciprocal = instruction("rcp.rn.f32", Float32)
+
+
+def scale_and_inverse(largest: Scalar) -> tuple[Scalar, Scalar]:
+    scale = _larger(largest * (1 / LARGEST[E4M3]), FLOAT32_TINY)
+    return scale, _reciprocal(scale)
+
+
+def encode_four(values: list[Scalar], inverse: Scalar) -> Scalar:
+    """A word of four codes."""
+    low, high = (convert.encode_pair(values[i] * inverse, values[i + 1] * inverse, E4M3) for i in (0, 2))
+    return low | (high << 16)

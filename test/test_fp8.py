@@ -1,0 +1,153 @@
+"""`precision="fp8"`, against float64 products of tokens that the test rounds itself."""
+
+from functools import partial
+
+import numpy as np
+import plain
+import pytest
+import torch
+from cases import RAGGED
+from libraries import bits, library
+from oracle import BF16, E4M3, F32
+from test_architectures import compiled_ptx, gemm_of
+from test_layers import expected, results
+from test_limits import H100, L4
+from weights import decode, placed, random_parts
+
+import fusemm
+from fusemm.backends.cute.sm90.config import CONFIGS
+from fusemm.backends.cute.spec import Choice
+from fusemm.tools.forcing import forcing
+from fusemm.tools.precompile import launches_of
+
+
+def rounded(x):
+    """To E4M3, with each row's largest magnitude in every 128 columns at 448."""
+    blocks = np.split(x.astype(F32), range(128, x.shape[1], 128), axis=1)
+    scales = [np.maximum(abs(block).max(1, keepdims=True) * F32.type(1 / 448), F32.type(2.0**-126)) for block in blocks]
+    codes = [(block * (1 / scale)).astype(E4M3).astype(float) for block, scale in zip(blocks, scales, strict=True)]
+    return np.concatenate([code * scale for code, scale in zip(codes, scales, strict=True)], axis=1)
+
+
+def weight(lib, format_name, shape, **options):
+    """The quantised tensor, and its values."""
+    parts = random_parts(format_name, shape, **options)
+    return fusemm.QuantizedTensor.from_parts(format_name, **placed(lib, parts)), decode(format_name, **parts)
+
+
+def tokens(rows, depth):
+    """Blocks of very different sizes, one of zeros, and an outlier."""
+    random = np.random.default_rng(0)
+    sizes = 2.0 ** random.integers(-8, -2, (rows, depth // 128 + 1)).repeat(128, axis=1)[:, :depth]
+    x = random.standard_normal((rows, depth)) * sizes
+    x[0, :128] = 0
+    x[-1, -1] = 9
+    return x.astype(BF16)
+
+
+@pytest.mark.parametrize(
+    ("format_name", "shape", "options"),
+    [
+        ("fp8_block", (384, 512), {}),
+        ("fp8_block", (len(RAGGED), 200, 328), {"scale_dtype": BF16}),
+        ("fp8_block", (130, 77), {"scale_dtype": np.uint8}),
+        ("fp8_channel", (len(RAGGED), 200, 328), {}),
+    ],
+)
+def test_linear_multiplies_rounded_tokens(lib, format_name, shape, options):
+    q, exact = weight(lib, format_name, shape, **options)
+    x = tokens(sum(RAGGED) + 7, shape[-1])
+    ends = np.cumsum(RAGGED, dtype=np.int32) if len(shape) == 3 else None
+    given_ends = None if ends is None else lib.array(ends)
+    y = fusemm.linear(lib.array(x), q, group_ends=given_ends, out_dtype="float32", precision="fp8")
+    # Not rounding the tokens would be off by 0.02.
+    plain.assert_close("y", lib.numpy(y), plain.linear(np, rounded(x), exact, group_ends=ends), 4e-3)
+
+
+def moe_case(lib, rows, hidden, inner, format_name="fp8_block", pair=False):
+    arrays, _ = plain.inputs("moe", tokens=(rows,), hidden=8, inner=8)
+    arrays["x"] = tokens(rows, hidden)
+    shapes = [(5, inner, hidden)] * 2 if pair else [(5, 2 * inner, hidden)]
+    halves, exact = zip(*(weight(lib, format_name, shape, seed=seed) for seed, shape in enumerate(shapes)), strict=True)
+    down, arrays["w_down"] = weight(lib, format_name, (5, hidden, inner))
+    arrays["w_up"] = np.concatenate(exact, axis=1)
+    return arrays, partial(fusemm.moe, w_up=halves if pair else halves[0], w_down=down, precision="fp8")
+
+
+def unweighted(arrays):
+    return {name: x for name, x in arrays.items() if not name.startswith("w_")}
+
+
+def rounded_moe(x, w_up, w_down, expert_ids, expert_weights):
+    y = np.zeros(x.shape)
+    for expert in range(len(w_up)):
+        for choice in range(expert_ids.shape[1]):
+            rows = expert_ids[:, choice] == expert
+            gate, up = np.split(rounded(x) @ w_up[expert].T, 2, axis=1)
+            hidden = gate / (1 + np.exp(-gate)) * up * expert_weights[:, [choice]]
+            y[rows] += rounded(hidden.astype(BF16))[rows] @ w_down[expert].T
+    return y
+
+
+@pytest.mark.parametrize(
+    "case",
+    [(900, 256, 256), (3, 256, 256), (700, 200, 160, "fp8_block", True), (700, 136, 72, "fp8_channel")],
+    ids=["whole-blocks", "decode", "pair", "channel"],
+)
+def test_moe_rounds_before_each_projection(lib, case):
+    arrays, layer = moe_case(lib, *case)
+    y = layer(**{name: lib.array(x) for name, x in unweighted(arrays).items()})
+    plain.assert_close("y", lib.numpy(y), rounded_moe(**arrays), 1.5e-2)
+
+
+def test_gradients_are_those_of_the_layer_without_rounding(framework):
+    arrays, layer = moe_case(framework, 100, 256, 128)
+    found = results(framework, layer, unweighted(arrays))
+    wanted = unweighted(expected("moe", arrays, {}))
+    for name in wanted:
+        plain.assert_close(name, found[name], wanted[name], 0.08)
+
+
+@pytest.mark.gpu
+def test_a_token_gets_the_same_bits_from_every_tile_and_batch():
+    lib = library("torch-cuda")
+    arrays, layer = moe_case(lib, 2000, 384, 384)
+    tensors = {name: lib.array(x) for name, x in unweighted(arrays).items()}
+    whole = layer(**tensors)
+    assert torch.equal(layer(**{name: x[17:19] for name, x in tensors.items()}), whole[17:19])
+    for config in (CONFIGS[4], CONFIGS[7], CONFIGS[9], CONFIGS[-1]):
+        with forcing(Choice(config)):
+            np.testing.assert_array_equal(bits(lib.numpy(layer(**tensors))), bits(lib.numpy(whole)), config.name)
+
+
+def moe_launches(target):
+    arrays, layer = moe_case(library("numpy"), 8, 256, 256)
+    return launches_of(partial(layer, **unweighted(arrays)), target, [CONFIGS[7]] if target == H100 else ())
+
+
+def test_hopper_multiplies_in_fp8_and_quantises_in_the_epilogue(tmp_path):
+    launches = moe_launches(H100)
+    assert sum("QuantizeBlocks" in repr(launch.kernel) for launch in launches) == 1
+    for launch in filter(gemm_of, launches):
+        assert "f32.e4m3.e4m3" in compiled_ptx(launch, H100, tmp_path)
+
+
+def test_the_portable_kernels_compile(tmp_path):
+    for launch in moe_launches(L4):
+        compiled_ptx(launch, L4, tmp_path)
+
+
+def test_what_cannot_be_multiplied_in_fp8_is_refused():
+    x = np.ones((4, 64), BF16)
+    for w, stored in ((x, "bfloat16"), (fusemm.quantize(x, "int4"), "int4")):
+        with pytest.raises(ValueError, match=f"precision 'fp8' needs weights in .* but w is {stored}"):
+            fusemm.linear(x, w, precision="fp8")
+    with pytest.raises(ValueError, match="precision must be 'fp8' or None, got 'FP4'"):
+        fusemm.linear(x, x, precision="FP4")
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(0, 128), (4, 0)])
+def test_empty_products(lib, rows, depth):
+    q = fusemm.quantize(lib.array(np.ones((8, depth), BF16)), "fp8_block")
+    y = lib.numpy(fusemm.linear(lib.array(np.ones((rows, depth), BF16)), q, precision="fp8"))
+    assert y.shape == (rows, 8) and not y.any()
