@@ -18,6 +18,8 @@ from .blocks import Block, settings
 from .tasks import Outcome, run_child
 
 TOOLS = ("memcheck", "racecheck")
+# The driver's bindings probe for functions that it may lack. A call of ours that fails raises, and so is a fault anyway.
+_OPTIONS = {"memcheck": ("--report-api-errors", "no"), "racecheck": ()}
 SIZES = Sizes(256, 192, 288, (70, 70, 201, 256), (128, 128, 256, 256))
 
 
@@ -44,13 +46,16 @@ FAMILIES = [
     Family("grouped_gemm_dswiglu:mxfp8", PORTABLE, "plain"),
     Family("moe", PORTABLE, "plain"),
     Family("moe", HOPPER, "lends"),
+    Family("moe:int4", HOPPER, "swapped"),
+    Family("mlp:fp8_block", PORTABLE, "decodes"),
+    Family("moe:int4", PORTABLE, "decodes"),
     Family("splines", PORTABLE, "plain"),
 ]
 
 
 def _kind(config: Any) -> str:
-    """Only Hopper's configs have these fields."""
-    for kind in ("swapped", "lends"):
+    """The first two are fields of Hopper's configs alone."""
+    for kind in ("swapped", "lends", "decodes"):
         if getattr(config, kind, False):
             return kind
     return "plain"
@@ -82,7 +87,6 @@ def _run_splines() -> None:
 
 
 def _run_family(family: Family) -> Iterator[Outcome]:
-    # This loads the driver's bindings before torch starts CUDA. Later, memcheck would report their probing as errors.
     block = block_of(family, device.facts(0))
     if family.label == "splines":
         _run_splines()
@@ -96,7 +100,7 @@ def sanitize(family: Family, tools: Sequence[str]) -> list[Outcome]:
     outcomes = []
     for tool in tools:
         start = time.monotonic()
-        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *_OPTIONS[tool]]
         ended = run_child(partial(_run_family, family), command, timeout=1200)
         faults = [outcome.fault for outcome in ended.outcomes if outcome.fault]
         if ended.failure or not ended.outcomes or "SUMMARY: 0 " not in ended.log:

@@ -16,6 +16,7 @@ from .layer import Layer, Options, Packing, second_half
 
 # An activation given by name needs no checking on each call.
 _NAMED = {name: Activation(name).constants for name in NAMES}
+_PAIR_TYPES = (tuple, list)
 
 
 def make_options(
@@ -59,7 +60,7 @@ def with_precision(options: Options, precision: Precision | None) -> Options:
 
 def expert_count(w_up: Array) -> int:
     """The number of experts in a stack of weights, or in a pair of them."""
-    if isinstance(w_up, tuple | list) and w_up:
+    if isinstance(w_up, _PAIR_TYPES) and w_up:
         w_up = w_up[0]
     if len(getattr(w_up, "shape", ())) != 3:
         raise ValueError(f"w_up shape mismatch: must be (experts, N, K), got {getattr(w_up, 'shape', type(w_up))}")
@@ -134,7 +135,7 @@ def _split_pair(
     if not isinstance(accumulate_grads, Mapping) or name not in accumulate_grads:
         return accumulate_grads
     buffers = accumulate_grads[name]
-    if not isinstance(buffers, tuple | list) or len(buffers) != 2:
+    if not isinstance(buffers, _PAIR_TYPES) or len(buffers) != 2:
         raise ValueError(f"accumulate_grads[{name!r}] must be a pair of buffers, as {name} is a pair")
     return {**accumulate_grads, name: buffers[0], second_half(name): buffers[1]}
 
@@ -146,7 +147,7 @@ def run(
     arrays = {name: array for name, array in inputs.items() if array is not None}
     for name in layer.weights:
         weight = arrays.get(name)
-        if isinstance(weight, tuple | list):
+        if isinstance(weight, _PAIR_TYPES):
             accumulate_grads = _split_pair(layer, name, arrays, accumulate_grads)
             weight = arrays[name]
         if isinstance(weight, QuantizedTensor):

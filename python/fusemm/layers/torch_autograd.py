@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch._functorch.utils import unwrap_dead_wrappers
 
 from ..engine.torch_routes import FORWARD_MODE
 from ..tensor_adapter import torch_gate
@@ -30,7 +31,7 @@ def apply(layer: Layer, tensors: Tensors, options: Options, accumulate_grads: Ma
     if _needs_operator(tensors):
         return torch_ops.forward(layer, tensors, options, save)["y"]
     if save:
-        return _Eager.apply((layer, options, tuple(tensors), None), *tensors.values())
+        return _apply_unwatched((layer, options, tuple(tensors), None), *unwrap_dead_wrappers(tensors.values()))
     return layer.run_forward(tensors, options, False)["y"]
 
 
@@ -118,6 +119,10 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise NotImplementedError(FORWARD_MODE)
+
+
+# What `_Eager.apply` ends up calling. Its own slow checks are for live transforms, which `_needs_operator` has ruled out.
+_apply_unwatched = super(torch.autograd.Function, _Eager).apply
 
 
 def _plan_accumulation(accumulators: Mapping[str, Accumulator], tensors: Tensors, wanted: list[str]) -> None:

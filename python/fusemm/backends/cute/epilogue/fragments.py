@@ -176,7 +176,8 @@ class Arithmetic:
         self._warp = warp
 
     def constant(self, value: float) -> Fragment:
-        return uniform(Float32(value))
+        # CuTeDSL would fold `0 * -1` in Python, and its cache of constants takes -0.0 for 0.0.
+        return uniform(Float32(value) if value else as_float(0))
 
     def round_to(self, x: Fragment, dtype: str) -> Fragment:
         return each(lambda value: convert.decode(convert.encode(value, dtype), dtype), x)
