@@ -18,7 +18,7 @@ from .blocks import Block, settings
 from .tasks import Outcome, run_child
 
 TOOLS = ("memcheck", "racecheck")
-# The driver's bindings probe for functions that it may lack. A call of ours that fails raises, and so is a fault anyway.
+# The driver's bindings probe for functions that it may lack. A failing call of ours raises, and so is a fault anyway.
 _OPTIONS = {"memcheck": ("--report-api-errors", "no"), "racecheck": ()}
 SIZES = Sizes(256, 192, 288, (70, 70, 201, 256), (128, 128, 256, 256))
 

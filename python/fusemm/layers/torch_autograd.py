@@ -121,7 +121,7 @@ class _Eager(torch.autograd.Function):
         raise NotImplementedError(FORWARD_MODE)
 
 
-# What `_Eager.apply` ends up calling. Its own slow checks are for live transforms, which `_needs_operator` has ruled out.
+# What `_Eager.apply` ends up calling. Its slow checks are for live transforms, which `_needs_operator` has ruled out.
 _apply_unwatched = super(torch.autograd.Function, _Eager).apply
 
 
