@@ -156,8 +156,8 @@ SUITES = {
         "Host time of a call",
         "overhead_suites.host",
         _family("host"),
-        "The time until a warm call returns. `torch.mm` is a yardstick, and does less. A baseline is the first release. "
-        "Two runs of the same code differed by up to 13% in a ratio.",
+        "The time until a warm call returns. `torch.mm` is a yardstick, and does less. A baseline is the first "
+        "release. Two runs of the same code differed by up to 13% in a ratio.",
         compiles_peers=False,
     ),
     "portable": Suite(

@@ -81,9 +81,12 @@ class Problem(NamedTuple):
     depth: int = 0
     ends: str | None = None
     has_start: bool = False  # `ends` has one more entry in front: where the first group starts.
-    expected_rows: int | None = (
-        None  # If the groups will probably end before `rows`. It only guides the choice of kernel.
-    )
+    expected_rows: int | None = None  # If the groups will probably end sooner. It only guides the choice of kernel.
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether a product over it multiplies nothing."""
+        return not (self.rows and self.columns and self.groups and self.depth)
 
     @property
     def busy_rows(self) -> int:

@@ -10,42 +10,45 @@ from cuda.bindings import driver
 from ..backends.cute import compiler
 from ..backends.cute.lowering import Lowering
 from ..formats.dtypes import E4M3, E5M3, E8M0, FP4, U4, U8, byte_size
-from ..formats.layouts import Atoms, GroupAtoms, GroupTransposed, Halves
+from ..formats.layouts import ATOM_ROWS, COLUMNS, ROWS, Atoms, GroupAtoms, GroupTransposed, Halves, round_up
 from ..program.steps import FusedStep, View
 from ..runtime.device import checked
 from .timing import Run
+
+_ALLOCATION_ALIGNMENT = 256
+_NOISE_LENGTH = 2**20 + 2**9  # No power of two, so that rows of usual widths differ.
 
 
 @cache
 def _noise(dtype: str) -> np.ndarray:
     """Values set the power drawn, and so the clock: zeros would time another problem."""
     random = np.random.default_rng(0)
-    count = 2**20 + 2**9
     if dtype == U8:  # Zero points.
-        return random.integers(0, 16, count, np.uint8)
+        return random.integers(0, 16, _NOISE_LENGTH, np.uint8)
     if dtype in (FP4, U4):
-        return random.integers(0, 256, count, np.uint8)
-    values = random.standard_normal(count, np.float32)
-    return (abs(values) if dtype in (E8M0, E5M3) else values).astype(E4M3 if dtype == E5M3 else dtype)
+        return random.integers(0, 256, _NOISE_LENGTH, np.uint8)
+    values = random.standard_normal(_NOISE_LENGTH, np.float32)
+    if dtype in (E8M0, E5M3):  # These have no sign.
+        values = abs(values)
+    return values.astype(E4M3 if dtype == E5M3 else dtype)
+
+
+def _elements_spanned(view: View, groups: int) -> int:
+    """At least that many."""
+    rows, columns, count = view.shape
+    layout = view.layout
+    if isinstance(layout, Atoms | GroupAtoms | GroupTransposed):  # Atoms pad both axes, and each group.
+        padded = (rows + ATOM_ROWS * groups) * (columns + ATOM_ROWS)
+        matrices = 1 if view.indirect else count
+        return padded * matrices // math.prod(layout.block)
+    if isinstance(layout, Halves):
+        return 2 + (count - 1) * view.strides[2]
+    last = [max(extent - 1, 0) // block for extent, block in zip(view.shape, (*layout.block, 1), strict=True)]
+    return 1 + sum(index * stride for index, stride in zip(last, view.strides, strict=True))
 
 
 def _bytes_spanned(view: View, groups: int) -> int:
-    """At least. Layouts in atoms pad both axes, and each group, to 128."""
-    rows, columns, count = view.shape
-    if isinstance(view.layout, Atoms | GroupAtoms | GroupTransposed):
-        count = (
-            (rows + 128 * groups) * (columns + 128) * (1 if view.indirect else count) // math.prod(view.layout.block)
-        )
-    elif isinstance(view.layout, Halves):
-        count = 2 + (count - 1) * view.strides[2]
-    else:
-        last = (
-            max(rows - 1, 0) // view.layout.block[0],
-            max(columns - 1, 0) // view.layout.block[1],
-            max(count - 1, 0),
-        )
-        count = 1 + sum(index * stride for index, stride in zip(last, view.strides, strict=True))
-    return byte_size(view.dtype, count) + 255 & -256
+    return round_up(byte_size(view.dtype, _elements_spanned(view, groups)), _ALLOCATION_ALIGNMENT)
 
 
 def views_of(step: FusedStep) -> list[View]:
@@ -76,30 +79,40 @@ class SyntheticGemm(ExitStack):
     def _upload(self, array: np.ndarray) -> int:
         return self._allocate(array.nbytes, array)
 
-    def _make_data(self) -> None:
-        step = self.step
+    def _make_arrays(self) -> None:
+        groups = self.step.problem.groups
+        by_size = sorted(views_of(self.step), key=lambda view: _bytes_spanned(view, groups))
+        largest_views = {view.buffer: view for view in by_size}
+        for name, view in largest_views.items():
+            size = _bytes_spanned(view, groups)
+            if view.indirect:
+                first = self._allocate(size * groups, _noise(view.dtype))
+                self._addresses[name] = self._upload(first + size * np.arange(groups, dtype=np.int64))
+            else:
+                self._addresses[name] = self._allocate(size, _noise(view.dtype))
+
+    def _make_groups(self) -> None:
+        """Uneven groups, and for a gather the sorted rows of each."""
         problem = self.step.problem
         random = np.random.default_rng(0)
-        spans = sorted(((_bytes_spanned(view, problem.groups), view) for view in views_of(step)), key=lambda x: x[0])
-        for size, view in {view.buffer: (size, view) for size, view in spans}.values():
-            first = self._allocate(size * (problem.groups if view.indirect else 1), _noise(view.dtype))
-            table = first + size * np.arange(problem.groups, dtype=np.int64)
-            self._addresses[view.buffer] = self._upload(table) if view.indirect else first
-        axis = int(problem.kind == "ragged_depth")
-        length = (problem.busy_rows, problem.depth)[axis]
+        axis = COLUMNS if problem.kind == "ragged_depth" else ROWS
+        length = problem.depth if axis == COLUMNS else problem.busy_rows
         shares = 0.5 + random.random(problem.groups)
         counts = random.multinomial(length, shares / shares.sum())
         if problem.ends:
-            self._addresses[problem.ends] = self._upload(np.cumsum([0] * problem.has_start + [*counts], dtype=np.int32))
-        for x in (step.a, step.b):
-            if x and x.gather:
-                picks = [np.sort(random.integers(0, x.values.shape[axis], count, np.int32)) for count in counts]
-                self._addresses[x.gather] = self._upload(np.concatenate(picks))
+            start = [0] if problem.has_start else []
+            self._addresses[problem.ends] = self._upload(np.cumsum([*start, *counts], dtype=np.int32))
+        for operand in (self.step.a, self.step.b):
+            if operand and operand.gather:
+                sources = operand.values.shape[axis]
+                picks = [np.sort(random.integers(0, sources, count, np.int32)) for count in counts]
+                self._addresses[operand.gather] = self._upload(np.concatenate(picks))
 
     def run_of(self, lowering: Lowering) -> Run:
         """The launches of a lowering of the step, on the default stream."""
         if not self._addresses:
-            self._make_data()
+            self._make_arrays()
+            self._make_groups()
         known = self._addresses | {name: self._scratch(name, size) for name, size in lowering.scratch.items()}
         calls = []
         for launch in lowering.launches:
@@ -112,7 +125,8 @@ class SyntheticGemm(ExitStack):
 
 def by_events(run: Run, count: int) -> float:
     """Mean milliseconds on the device, once the first third has settled the clock."""
-    start, end = (checked(driver.cuEventCreate(0)) for _ in range(2))
+    start = checked(driver.cuEventCreate(0))
+    end = checked(driver.cuEventCreate(0))
     settling = max(count // 3, 1)
     for number in range(count):
         if number == settling:

@@ -12,7 +12,7 @@ from ..backends.cute.lowering import Lowering, always
 from ..backends.cute.sm90.plan import plans
 from ..backends.cute.spec import Choice
 from ..engine import operation
-from ..program.steps import FusedStep
+from ..program.steps import FusedStep, Program
 from ..runtime import device
 from ..runtime.targets import HOPPER, Target
 from . import precompile
@@ -23,6 +23,7 @@ logger = logging.getLogger("fusemm")
 
 Measure = Callable[[Iterable[Choice], int], dict[Choice, float]]  # Milliseconds, from that many rounds.
 _BANDS = (2, 4, 8, 16, 32)
+_STAGE_COUNTS = (3, 4, 6)
 _WORTHWHILE = 0.99  # A smaller gain is within the noise of timing.
 
 
@@ -45,7 +46,7 @@ def search(choices: Sequence[Choice], measure: Measure) -> Choice:
     orders = [Order(band, dynamic) for band in _BANDS for dynamic in (False, True)]
     times |= measure([Choice(leader.config, order) for leader in leaders(3) for order in orders], 1)
     (best,) = leaders(1)
-    times |= measure([best._replace(config=replace(best.config, stages=stages)) for stages in (3, 4, 6)], 1)
+    times |= measure([best._replace(config=replace(best.config, stages=stages)) for stages in _STAGE_COUNTS], 1)
     times = measure([choices[0], *leaders(4)], 5)
     (best,) = leaders(1)
     return best if times[best] < _WORTHWHILE * times[choices[0]] else choices[0]
@@ -60,9 +61,17 @@ def measure_on(synthetic: SyntheticGemm, target: Target) -> Measure:
 
 
 def _is_tunable(step: object) -> TypeGuard[FusedStep]:
-    if not isinstance(step, FusedStep) or not step.a or not all(step.problem[1:5]):
+    if not isinstance(step, FusedStep) or not step.a or step.problem.is_empty:
         return False
     return all(min(view.strides) >= 0 for view in views_of(step))
+
+
+def _untuned_products(programs: Iterable[Program], gpu: device.Facts) -> list[FusedStep]:
+    """One for each tuning key that has no record yet."""
+    distinct = {id(program): program for program in programs}.values()
+    products = [step for program in distinct for step in program.steps if _is_tunable(step)]
+    by_key = {tuned.key(gpu, step): step for step in products}
+    return [step for step in by_key.values() if not tuned.lookup(gpu, step)]
 
 
 @contextmanager
@@ -80,11 +89,9 @@ def tuning() -> Iterator[None]:
     if target.mainloop != HOPPER:
         logger.warning("nothing was tuned: only the Hopper mainloop has choices to search")
         return
-    distinct = {id(program): program for program in programs}.values()
-    steps = {tuned.key(gpu, step): step for program in distinct for step in program.steps if _is_tunable(step)}
-    work = [(step, legal_choices(step, target)) for step in steps.values() if not tuned.lookup(gpu, step)]
-    launches = [x for step, choices in work for choice in choices for x in lower(step, target, choice).launches]
-    precompile.in_another_process(launches, target.arch)
+    work = [(step, legal_choices(step, target)) for step in _untuned_products(programs, gpu)]
+    lowerings = [lower(step, target, choice) for step, choices in work for choice in choices]
+    precompile.in_another_process([launch for lowering in lowerings for launch in lowering.launches], target.arch)
     for step, choices in work:
         with device.current(index), SyntheticGemm(step) as synthetic:
             best = search(choices, measure_on(synthetic, target))

@@ -76,7 +76,7 @@ class Lowering:
         if not (isinstance(step, FusedStep) and isinstance(following, QuantizeRows) and self.target.mainloop == HOPPER):
             return False
         both = merged(step, following)
-        if both is None or not step.a or not all(step.problem[1:5]):
+        if both is None or not step.a or step.problem.is_empty:
             return False
         _, alone = mainloops.choose(step, self.target, self._prefer(step))
         together = sm90.choose_exactly(both, self.target, Choice(alone.kernel.config, alone.order))
