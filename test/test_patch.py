@@ -15,6 +15,7 @@ from processes import python
 from test_checkpoints import TOKENS, assert_like, formats, load, logits
 
 import fusemm
+from fusemm.layers import api
 from fusemm.torch import fused_mlp, patch, transformers_plugin
 
 FORMATS = ["fp8_block", "fp8_channel", "mxfp8", "mxfp4", "nvfp4", "int4"]
@@ -53,6 +54,43 @@ def test_without_weights_parameters_and_gradients_stay(name, expected, calls, ca
     assert sorted(calls) == expected
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         assert (ours.grad - theirs.grad).norm() <= 1e-4 * theirs.grad.norm()
+
+
+@pytest.fixture
+def precisions(monkeypatch):
+    """Those that reached each layer."""
+    seen = set()
+    run = api.run
+    monkeypatch.setattr(api, "run", lambda layer, *rest: seen.add((layer.name, rest[1].precision)) or run(layer, *rest))
+    return seen
+
+
+def test_fp8_precision_reaches_every_layer_and_is_not_saved(precisions, tmp_path):
+    model = patch(random_model("DeepseekV3"), "fp8_block", "fp8")
+    model.save_pretrained(tmp_path)
+    in_fp8 = logits(copy.deepcopy(model))
+    assert precisions == {("mlp", "fp8"), ("moe", "fp8")}
+    assert torch.equal(logits(load(tmp_path, precision="fp8")), in_fp8)
+    precisions.clear()
+    unrounded = logits(load(tmp_path))
+    assert precisions == {("mlp", None), ("moe", None)}
+    assert 0 < (in_fp8 - unrounded).norm() < 0.1 * unrounded.norm()
+
+
+def test_fp8_precision_warns_of_layers_that_cannot_take_it(precisions, caplog):
+    model = random_model("DeepseekV3")
+    patch(model.model.layers[0].mlp, "int4")
+    logits(patch(model, "fp8_channel", "fp8"))
+    assert precisions == {("mlp", None), ("mlp", "fp8"), ("moe", "fp8")}
+    assert "3 modules, such as model.layers.0.mlp.gate_proj, at the default precision" in caplog.text
+
+
+@pytest.mark.parametrize("weights", [None, "int4"])
+def test_fp8_precision_without_fp8_weights_is_refused(weights):
+    model = random_model()
+    with pytest.raises(ValueError, match="precision='fp8' cannot be honoured"):
+        patch(model, weights, "fp8")
+    assert not formats(model) and model.config._experts_implementation != "fusemm"
 
 
 def rounded(model, keys, format, transposed):

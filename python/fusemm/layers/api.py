@@ -49,12 +49,17 @@ def with_out_dtype(options: Options, out_dtype: DType) -> Options:
     return options._replace(out_dtype=name)
 
 
+def check_precision(precision: Precision | None) -> None:
+    """Raises unless it is one that we have."""
+    if precision is not None and precision != "fp8":
+        raise ValueError(f"precision must be 'fp8' or None, got {precision!r}")
+
+
 def with_precision(options: Options, precision: Precision | None) -> Options:
     """`options`, with the precision if one is given."""
     if precision is None:
         return options
-    if precision != "fp8":
-        raise ValueError(f"precision must be 'fp8' or None, got {precision!r}")
+    check_precision(precision)
     return options._replace(precision=precision)
 
 

@@ -6,6 +6,7 @@ from ..layers.api import mlp
 from . import activations
 from .mixins import Mixin, mix_in
 from .mlp_tracing import GatedMLP
+from .precision import precision_of
 from .quantized_modules import QuantizedLinear
 from .quantized_weight import QuantizedWeight, are_stored_alike, operand
 
@@ -68,7 +69,15 @@ class FusedMLP(Mixin):
             w_up = (operand(gate.weight), operand(up.weight))
             bias_up = _joined_bias(gate.bias, up.bias)
         w_down = operand(down.weight)
-        return mlp(inputs[0], w_up, w_down, activation=roles.activation, bias_up=bias_up, bias_down=down.bias)
+        return mlp(
+            inputs[0],
+            w_up,
+            w_down,
+            activation=roles.activation,
+            bias_up=bias_up,
+            bias_down=down.bias,
+            precision=precision_of(gate, up, down),
+        )
 
 
 def _joined_bias(gate: torch.Tensor | None, up: torch.Tensor | None) -> torch.Tensor | None:

@@ -9,11 +9,14 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from .._typing import FormatName
+from .._typing import FormatName, Precision
 from ..formats.format import format_named, stored_group_size
 from ..formats.tensor import QuantizedTensor
+from ..layers import fp8
+from ..layers.api import check_precision
 from ..quantization import quantize
 from . import fused_mlp, transformers_plugin
+from .fp8_modules import require_fp8_weights, use_fp8
 from .mlp_tracing import GatedMLP, LeftAlone, trace_gated_mlp
 from .quantized_modules import mark_for_saving, set_quantized
 from .quantized_weight import QuantizedWeight
@@ -154,7 +157,13 @@ def _with_float16_scales(quantized: QuantizedTensor) -> QuantizedTensor:
     return QuantizedTensor.from_stored(quantized.encoding, stored | {"scales": stored["scales"].half()})
 
 
-def patch(model: ModuleT, weights: FormatName | None = None, *, group_size: int | None = None) -> ModuleT:
+def patch(
+    model: ModuleT,
+    weights: FormatName | None = None,
+    precision: Precision | None = None,
+    *,
+    group_size: int | None = None,
+) -> ModuleT:
     """Sends a model's experts and gated MLPs through fusemm, in place.
 
     Experts are those of transformers. A gated MLP is any module whose `forward` computes
@@ -165,16 +174,18 @@ def patch(model: ModuleT, weights: FormatName | None = None, *, group_size: int 
         model: Any torch module. To save it with `save_pretrained`, pass the whole model.
         weights: A format to quantise those modules' weights to, one after another, which freezes them. Without it,
             the parameters and the keys of `state_dict` stay as they are.
+        precision: "fp8" for the layers whose weights are, or become, "fp8_block" or "fp8_channel". See `fusemm.linear`.
         group_size: For "int4", how many values along K share a scale. The default is 128.
 
     Returns:
         `model`.
 
     Raises:
-        ValueError: If `weights` cannot be honoured. The model is then unchanged.
+        ValueError: If `weights` or `precision` cannot be honoured. The model is then unchanged.
     """
     if not isinstance(model, torch.nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    check_precision(precision)
     if weights is not None:
         try:
             declared = format_named(weights)
@@ -189,6 +200,9 @@ def patch(model: ModuleT, weights: FormatName | None = None, *, group_size: int 
     survey = _Survey(model)
     if weights is not None:
         _check_weights(survey, weights)
+    has_plain_weights = any(not isinstance(weight.tensor, QuantizedWeight) for weight in survey.weights)
+    if precision and not (weights in fp8.WEIGHT_FORMATS and has_plain_weights):
+        require_fp8_weights(model)
     for experts in survey.experts:
         experts.config._experts_implementation = transformers_plugin.NAME
     for module, roles in survey.mlps:
@@ -200,5 +214,7 @@ def patch(model: ModuleT, weights: FormatName | None = None, *, group_size: int 
                 survey.left_alone[f"it is in {weight.tensor.pieces[0].format!r} already"].append(weight.path)
             else:
                 _quantize(weight, weights, group_size)
+    if precision:
+        use_fp8(model)
     survey.log()
     return model

@@ -14,6 +14,7 @@ from ..formats.format import PART_NAMES
 from ..formats.tensor import QuantizedTensor
 from ..layers.api import linear
 from .mixins import Mixin, mix_in
+from .precision import precision_of
 from .quantized_weight import QuantizedWeight, are_stored_alike, operand
 
 QUANT_METHOD = "fusemm"  # In the `quantization_config` of a saved model.
@@ -68,9 +69,10 @@ class QuantizedLinear(HoldsQuantizedWeights, torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """`input @ weight.T + bias`, reading the weight at its stored size."""
         weight = operand(self.weight)
+        precision = precision_of(self)
         if not isinstance(weight, tuple):
-            return linear(input, weight, bias=self.bias)
-        y = torch.cat([linear(input, half) for half in weight], dim=-1)
+            return linear(input, weight, bias=self.bias, precision=precision)
+        y = torch.cat([linear(input, half, precision=precision) for half in weight], dim=-1)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def extra_repr(self) -> str:

@@ -11,6 +11,7 @@ from ..layers.activation import Activation
 from ..layers.api import linear, moe
 from . import activations
 from .choices import Choices
+from .precision import precision_of
 from .quantized_weight import QuantizedWeight, operand
 
 NAME = "fusemm"
@@ -121,11 +122,11 @@ def _biases(experts: Any) -> tuple[Any, Any]:
     return getattr(experts, f"{up_name}_bias"), getattr(experts, f"{down_name}_bias")
 
 
-def _grouped_linear(rows: Any, weight: Any, bias: Any, ends: Any, transposed: bool) -> Any:
+def _grouped_linear(rows: Any, weight: Any, bias: Any, **options: Any) -> Any:
     if not isinstance(weight, tuple):
-        return linear(rows, weight, bias=bias, group_ends=ends, transposed=transposed)
+        return linear(rows, weight, bias=bias, **options)
     biases = (None, None) if bias is None else bias.chunk(2, dim=-1)
-    halves = [linear(rows, half, bias=own, group_ends=ends) for half, own in zip(weight, biases, strict=True)]
+    halves = [linear(rows, half, bias=own, **options) for half, own in zip(weight, biases, strict=True)]
     return torch.cat(halves, dim=-1)
 
 
@@ -148,16 +149,18 @@ def experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_we
             bias_up=bias_up,
             bias_down=bias_down,
             transposed=transposed,
+            precision=precision_of(experts),
         )
         return y.to(hidden_states.dtype)
 
     # The model's own function runs between two grouped products.
     count = w_down.shape[0]
     choices = Choices(top_k_index, count)
+    options = {"group_ends": choices.ends, "transposed": transposed, "precision": precision_of(experts)}
     rows = choices.rows_of(hidden_states)
-    rows = _grouped_linear(rows, w_up, bias_up, choices.ends, transposed)
+    rows = _grouped_linear(rows, w_up, bias_up, **options)
     rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
-    rows = _grouped_linear(rows, w_down, bias_down, choices.ends, transposed)
+    rows = _grouped_linear(rows, w_down, bias_down, **options)
     if has_norm:
         rows = experts._apply_post_expert_norm(rows, choices.experts.clamp(max=count - 1))
     weights = torch.where(choices.experts < count, choices.sorted(top_k_weights), 0)

@@ -4,6 +4,9 @@ import copy
 import os
 from typing import Any
 
+from ..._typing import Precision
+from ...layers.api import check_precision
+from ..fp8_modules import require_fp8_weights, use_fp8
 from ..quantized_modules import QUANT_METHOD
 from ..transformers_plugin import NAME, register_transformers
 from .settings import read_settings
@@ -28,7 +31,9 @@ _REFUSED = {
 _NAMES_IN_A_MESSAGE = 5
 
 
-def from_pretrained(folder_or_name: str | os.PathLike[str], **transformers_kwargs: Any) -> Any:
+def from_pretrained(
+    folder_or_name: str | os.PathLike[str], *, precision: Precision | None = None, **transformers_kwargs: Any
+) -> Any:
     """Loads a transformers model whose experts, gated MLPs and quantised linear layers run on fusemm.
 
     Quantised weights stay at their stored size, and are frozen. The checkpoint may be in FP8, MXFP8, MXFP4, NVFP4 or
@@ -36,6 +41,7 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **transformers_kwarg
 
     Args:
         folder_or_name: A folder, or the name of a model on the Hugging Face hub.
+        precision: "fp8" for the layers whose weights are in block or per-row FP8. See `fusemm.linear`.
         **transformers_kwargs: For transformers' `from_pretrained`, such as `device_map`, `dtype` or `revision`.
 
     Returns:
@@ -51,6 +57,7 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **transformers_kwarg
 
     if not isinstance(folder_or_name, str | os.PathLike):
         raise ValueError(f"folder_or_name must be a string or a path, got {folder_or_name!r}")
+    check_precision(precision)
     name = os.fspath(folder_or_name)
     arguments = _checked(transformers_kwargs)
     wants_report = arguments.pop("output_loading_info", False)
@@ -72,6 +79,9 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **transformers_kwarg
         missing = sorted(report["missing_keys"])
         more = f" and {len(missing) - _NAMES_IN_A_MESSAGE} more" if len(missing) > _NAMES_IN_A_MESSAGE else ""
         raise ValueError(f"the checkpoint lacks {', '.join(missing[:_NAMES_IN_A_MESSAGE])}{more}")
+    if precision:
+        require_fp8_weights(model)
+        use_fp8(model)
     return (model, report) if wants_report else model
 
 
