@@ -1,4 +1,4 @@
-"""Every kernel family compiles for every architecture without a GPU. Blackwell's get what checks need no chip."""
+"""Every kernel family compiles for every mainloop without a GPU. Blackwell's get what checks need no chip."""
 
 import re
 from dataclasses import replace
@@ -97,8 +97,16 @@ def test_spills_would_be_noticed(tmp_path, monkeypatch):
         compiled_ptx(launch, B200, tmp_path)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)
-@pytest.mark.parametrize("family", [*FAMILIES, "moe-gpt_oss", "linear-float32"])
+# SM89 and SM120 get the instructions of SM80, with fewer stages, so some families stand for all there.
+COMPILED = [
+    pytest.param(family, target, id=f"{family}-{target.arch}")
+    for family in [*FAMILIES, "moe-gpt_oss", "linear-float32"]
+    for target in TARGETS
+    if target.arch not in ("sm_89", "sm_120a") or family in ("dense", "discrete", "amax", "wgrad")
+]
+
+
+@pytest.mark.parametrize(("family", "target"), COMPILED)
 def test_each_kernel_family_compiles(family, target, tmp_path):
     if family in FAMILIES:
         launches = launches_of(partial(library("numpy").run, *FAMILIES[family]), target)
@@ -119,8 +127,9 @@ def test_every_case_fits_the_chips_memory(arch):
     target = Target(arch, 1, ARCHITECTURES[arch].mainloops[0])
     kernels = [*filter(None, map(gemm_of, launches_of(run_all, target)))]
     assert len(kernels) > 30
+    assert arch != "sm_100a" or sum(isinstance(kernel, blackwell.BlackwellGemm) for kernel in kernels) > 30
     for kernel in kernels:
-        if arch == "sm_100a":
+        if isinstance(kernel, blackwell.BlackwellGemm):
             kernel.check_budgets()
         else:
             assert kernel.shared_bytes <= target.shared_bytes
@@ -173,7 +182,7 @@ def test_an_unsupported_gpu_is_told_what_is_supported():
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a"])
 def test_the_oldest_cutedsl_compiles_too(arch, tmp_path):
-    """`make test` makes this environment. Both fusions have an atomic, and one has an FP8 backward pass."""
+    """`make test` makes this environment. The first two have an atomic, and one has an FP8 backward pass."""
     oldest, settings = (
         ROOT / ".venv/oldest/bin/python",
         {"PYTHONPATH": str(ROOT / "python"), "FUSEMM_CACHE_DIR": str(tmp_path)},
@@ -182,12 +191,12 @@ def test_the_oldest_cutedsl_compiles_too(arch, tmp_path):
     script = f"""if True:
         from functools import partial
         from fusemm.tools import precompile as p
-        for label in ("gemm_amax:mxfp8", "grouped_gemm_dswiglu:mxfp8", "moe"):
+        for label in ("gemm_amax:mxfp8", "grouped_gemm_dswiglu:mxfp8", "moe:int4@tiny", "grouped_gemm_wgrad"):
             target = p.Target({arch!r}, 132, p.ARCHITECTURES[{arch!r}].mainloops[0])
             for launch in p.launches_of(partial(p.EXAMPLES[label], p.on_host), target):
                 print(len(p.compiler.cached_object(launch, target.arch)), "bytes")
     """
-    assert run(oldest, "-c", script, **settings).count(" bytes\n") >= 15
+    assert run(oldest, "-c", script, **settings).count(" bytes\n") >= 12
 
 
 def test_precompile_leaves_a_later_process_nothing_to_compile(tmp_path):

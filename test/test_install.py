@@ -39,13 +39,13 @@ def link_requirements(requirements, site, linked):
                 link_requirements(distribution.requires or (), site, linked)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_once_installed(repository, tmp_path, source):
+@pytest.mark.parametrize(("source", "frameworks"), [("wheel", ("numpy", "torch", "jax")), ("git", ("numpy",))])
+def test_the_demo_runs_once_installed(repository, tmp_path, source, frameworks):
     if source == "wheel":
         python("-m", "build", "--wheel", "--outdir", tmp_path, repository)
     package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{repository.as_uri()}"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    for framework in ("numpy", "torch", "jax"):
+    for framework in frameworks:
         home = tmp_path / framework
         python("-m", "venv", "--without-pip", home)
         site = Path(sysconfig.get_path("purelib", "venv", {"base": home}))

@@ -186,7 +186,7 @@ def test_no_imports_form_a_cycle():
 RESTRICTED = {
     "torch": r"torch|formats\.(arrays|trees)",
     "jax": r"jax|backends\.xla|formats\.(arrays|trees)",
-    "transformers": r"fusemm\.torch\.transformers",
+    "transformers": r"fusemm\.torch\.(transformers|checkpoints)",
     "cutlass.cute": r"fusemm\.(backends\.(cute|xla)|jax|raw|pushpull\.(kernels|backends))",
     "cutlass._mlir": r"cute\.isa\.(dsl|compat)",
     "cutlass._mlir.dialects.nvvm": r"cute\.isa\.compat",

@@ -102,7 +102,7 @@ def test_every_public_name_has_a_docstring():
 
 
 # Someone else names their keywords: a subclass, the user's own function, or whoever fills the dict.
-OPEN_ENDED = {"APIBase.execute", "call", "TupleDict"}
+OPEN_ENDED = {"from_pretrained", "APIBase.execute", "call", "TupleDict"}
 
 
 def test_every_public_signature_names_its_parameters():

@@ -111,8 +111,7 @@ def launch(kernel: Kernel, values: dict[str, Any], stream: Any) -> None:
         block=(geometry.threads, 1, 1),
         cluster=(geometry.cluster, 1, 1) if geometry.cluster > 1 else None,
         smem=geometry.shared_bytes,
-        min_blocks_per_mp=geometry.blocks_per_sm,
         use_pdl=not isinstance(kernel, Baseline),
         stream=stream,
-        **(compat.most_shared_memory() if geometry.blocks_per_sm > 1 else {}),
+        **compat.sharing_an_sm(geometry.blocks_per_sm),
     )

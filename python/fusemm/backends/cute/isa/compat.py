@@ -49,10 +49,15 @@ def export_for_any_processor() -> dict[str, str]:
     return {"host_cpu": "x86-64" if platform.machine() == "x86_64" else "generic"}
 
 
-def most_shared_memory() -> dict[str, int]:
-    """Options of a launch whose blocks share an SM. Left to itself, the DSL would ask whichever GPU it compiles on."""
-    known = "preferred_smem_carveout" in _parameters(BaseDSL.LaunchConfig, "LaunchConfig")
-    return {"preferred_smem_carveout": 100} if known else {}
+def sharing_an_sm(blocks: int) -> dict[str, int]:
+    """Options of a launch, so that this many blocks fit on an SM.
+
+    Without a carveout, the DSL would ask whichever GPU it compiles on. Where it takes none, registers are not limited,
+    and fewer blocks may run at once.
+    """
+    if blocks > 1 and "preferred_smem_carveout" in _parameters(BaseDSL.LaunchConfig, "LaunchConfig"):
+        return {"min_blocks_per_mp": blocks, "preferred_smem_carveout": 100}
+    return {"min_blocks_per_mp": 1}
 
 
 def cache_policy(bits: int) -> Any:
