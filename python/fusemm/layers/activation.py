@@ -89,6 +89,18 @@ def is_gated(name: str) -> bool:
     return name in _GATES
 
 
+# An activation given by name needs no checking on each call.
+_NAMED = {name: Activation(name).constants for name in NAMES}
+
+
+def resolve(activation: ActivationName | Activation) -> tuple[str, Constants]:
+    """A user's argument, as a layer's options hold it."""
+    if isinstance(activation, str) and activation in _NAMED:
+        return activation, _NAMED[activation]
+    chosen = activation if isinstance(activation, Activation) else Activation(activation)
+    return chosen.name, chosen.constants
+
+
 def _unless_neutral(e: Epilogue, name: str, value: float, neutral: float) -> Value | None:
     """A constant that changes nothing costs the kernel nothing."""
     return None if value == neutral else e.number(name, value)

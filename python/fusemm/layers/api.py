@@ -9,13 +9,11 @@ from ..formats.dtypes import WIDE, dtype_name
 from ..formats.tensor import QuantizedTensor
 from ..program.quantized import as_arguments
 from ..tensor_adapter import is_jax_array, is_torch_tensor
-from .activation import NAMES, Activation
+from .activation import Activation, resolve
 from .dense import LINEAR, MLP
 from .experts import MOE
 from .layer import Layer, Options, Packing, second_half
 
-# An activation given by name needs no checking on each call.
-_NAMED = {name: Activation(name).constants for name in NAMES}
 _PAIR_TYPES = (tuple, list)
 
 
@@ -27,13 +25,7 @@ def make_options(
         raise ValueError(f"idle_sms must be a whole number, got {idle_sms!r}")
     if activation is None:
         return Options(gate_layout=gate_layout, transposed=bool(transposed), idle_sms=idle_sms)
-    if isinstance(activation, str) and activation in _NAMED:
-        name = activation
-        constants = _NAMED[activation]
-    else:
-        chosen = activation if isinstance(activation, Activation) else Activation(activation)
-        name = chosen.name
-        constants = chosen.constants
+    name, constants = resolve(activation)
     return Options(name, constants, gate_layout, bool(transposed), idle_sms=idle_sms)
 
 
