@@ -137,6 +137,7 @@ class Block(torch.nn.Module):
         self.both = torch.nn.Linear(32, 64)
         self.act = torch.nn.SiLU()
         self.formula = formula
+        self.limit = 0.3
         self.seen = []
         self.register_buffer("count", torch.zeros(()))
 
@@ -156,6 +157,11 @@ def from_halves(m, x):
 def from_swapped_halves(m, x):
     up, gate = m.both(x).chunk(2, dim=-1)
     return m.c(m.act(gate) * up)
+
+
+def from_even_and_odd(m, x):
+    z = m.both(x)
+    return m.c(torch.sigmoid(z[..., ::2].float()).to(z.dtype) * z[..., 1::2])
 
 
 def changed_in_place(m, x):
@@ -178,13 +184,19 @@ FORMULAS = {
     "swiglu": (swiglu, None),
     "roles swapped": (lambda m, x: m.a(m.c(x) * F.relu(m.b(x))), None),
     "one projection": (from_halves, None),
-    "up first": (from_swapped_halves, "something other"),
+    "up first": (from_swapped_halves, None),
+    "clamps": (lambda m, x: m.c(m.act(m.a(x).clamp(max=m.limit)) * m.b(x).clamp(-m.limit, m.limit)), None),
+    "even and odd": (from_even_and_odd, None),
     "a multiplier": (lambda m, x: 2 * swiglu(m, x), "something other"),
     "a residual": (lambda m, x: x + swiglu(m, x), "something other"),
-    "a sum": (lambda m, x: m.c(m.act(m.a(x)) + m.b(x)), "something other"),
-    "a clamp in place": (changed_in_place, "something other"),
+    "a sum": (lambda m, x: m.c(m.act(m.a(x)) + m.b(x)), None),
+    "a clamp in place": (changed_in_place, "no formula for clamp_"),
+    "a norm": (lambda m, x: m.c(F.normalize(m.a(x)) * m.b(x)), "no formula for normalize"),
+    "the input again": (lambda m, x: m.c(m.act(m.a(x)) * m.b(x) * x), "something other"),
+    "one projection twice": (lambda m, x: m.c(m.act(m.a(x)) * m.a(x)), "something other"),
+    "no gate": (lambda m, x: m.c(m.act(m.a(x))), "something other"),
     "noise in training": (lambda m, x: swiglu(m, x) + 1 if m.training else swiglu(m, x), "something other"),
-    "mish": (lambda m, x: m.c(F.mish(m.a(x)) * m.b(x)), "no such activation"),
+    "mish": (lambda m, x: m.c(F.mish(m.a(x)) * m.b(x)), None),
     "a branch": (lambda m, x: swiglu(m, x) if x.sum() > 0 else x, "cannot be traced"),
     "a counter": (counting_its_calls, "something other"),
     "a side effect": (logging_its_input, "changes the module"),
@@ -218,7 +230,7 @@ INTERFERENCES = {
     "pre-hook": lambda m: m.act.register_forward_pre_hook(lambda module, x: 2 * x[0]),
     "forward": lambda m: setattr(m.c, "forward", lambda x: x),
     "adapter": lambda m: setattr(m.b, "__class__", Doubled),
-    "activation": lambda m: setattr(m, "act", torch.nn.Tanh()),
+    "activation": lambda m: setattr(m, "act", torch.nn.Softmax(-1)),
 }
 
 
@@ -234,6 +246,16 @@ def test_hooks_and_adapters_keep_working_whenever_they_come(name, calls, caplog)
     assert torch.equal(after(x), expected)
     assert not calls
     assert "left Block alone" in caplog.text
+
+
+def test_an_mlp_follows_its_settings(calls):
+    block = patch(Block(FORMULAS["clamps"][0]))
+    x = torch.randn(3, 32)
+    block.limit = 0.1
+    torch.testing.assert_close(block(x), block.formula(block, x))
+    assert not calls
+    torch.testing.assert_close(patch(block)(x), block.formula(block, x))
+    assert calls == ["mlp"]
 
 
 def test_experts_that_accelerate_has_wrapped_are_taken_and_others_are_not(calls, caplog):

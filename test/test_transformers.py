@@ -88,9 +88,14 @@ def test_logits_gradients_and_tokens(where, name, fused_calls):
     assert torch.equal(generated, model.generate(tokens, max_new_tokens=8, do_sample=False))
 
 
-def test_an_activation_that_we_lack_runs_between_our_gemms(where, fused_calls):
-    assert_like_eager(*build("Mixtral", where, hidden_act="mish"))
+def test_an_activation_that_we_lack_runs_between_our_gemms_and_says_so(where, fused_calls, caplog):
+    model, tokens = build("Mixtral", where, hidden_act="sqrtsoftplus", num_hidden_layers=1)
+    model(tokens)
+    assert_like_eager(model, tokens)
     assert not fused_calls
+    assert caplog.text.count("gate of MixtralExperts in torch") == 1 and "no formula for softplus" in caplog.text
+    fusemm.torch.patch(model)
+    assert "left the gate of model.layers.0.mlp.experts alone" in caplog.text
 
 
 def test_an_overridden_gate_is_honoured(where, fused_calls):

@@ -3,7 +3,19 @@
 import math
 from collections.abc import Iterator
 
-from .values import Operand, Value, as_number, exp, maximum, minimum, reciprocal, sigmoid, tanh_by_sigmoid, where
+from .values import (
+    Operand,
+    Value,
+    as_number,
+    exp,
+    maximum,
+    minimum,
+    reciprocal,
+    sigmoid,
+    tanh_by_sigmoid,
+    where,
+    with_slope,
+)
 
 _GELU_TANH_SCALE = 2.0 * math.sqrt(2.0 / math.pi)  # Doubled, since (1 + tanh(u)) / 2 is sigmoid(2 u).
 _GELU_TANH_CUBIC = 0.044715
@@ -33,6 +45,11 @@ class Curve(Value):
         return (self.value, self.slope)[index]
 
 
+def _curve_of(x: Value, value: Value, slope: Value) -> Curve:
+    """For a function of `x` and of no other value."""
+    return Curve(with_slope(value, x, slope), slope)
+
+
 def identity(x: Value) -> Curve:
     """`x` itself."""
     return Curve(x, 1.0)
@@ -41,13 +58,14 @@ def identity(x: Value) -> Curve:
 def relu(x: Operand) -> Curve:
     """`maximum(x, 0)`."""
     x = as_number(x)
-    return Curve(maximum(x, 0.0), where(x > 0.0, 1.0, 0.0))
+    return _curve_of(x, maximum(x, 0.0), where(x > 0.0, 1.0, 0.0))
 
 
 def squared_relu(x: Operand) -> Curve:
     """`maximum(x, 0) ** 2`."""
+    x = as_number(x)
     positive = maximum(x, 0.0)
-    return Curve(positive * positive, 2.0 * positive)
+    return _curve_of(x, positive * positive, 2.0 * positive)
 
 
 def silu(x: Operand, steepness: Operand = 1.0) -> Curve:
@@ -55,7 +73,8 @@ def silu(x: Operand, steepness: Operand = 1.0) -> Curve:
     x = as_number(x)
     gate = sigmoid(x * steepness)
     value = x * gate
-    return Curve(value, gate + steepness * (value - value * gate))
+    slope = gate + steepness * (value - value * gate)
+    return Curve(value, slope) if isinstance(steepness, Value) else _curve_of(x, value, slope)
 
 
 def gelu_tanh(x: Operand) -> Curve:
@@ -65,20 +84,25 @@ def gelu_tanh(x: Operand) -> Curve:
     gate = sigmoid(x * (_GELU_TANH_SCALE + _GELU_TANH_SCALE * _GELU_TANH_CUBIC * square))
     value = x * gate
     inner_slope = _GELU_TANH_SCALE + 3.0 * _GELU_TANH_SCALE * _GELU_TANH_CUBIC * square
-    return Curve(value, gate + (value - value * gate) * inner_slope)
+    return _curve_of(x, value, gate + (value - value * gate) * inner_slope)
 
 
-def gelu(x: Operand) -> Curve:
-    """`x` times the probability that a standard normal number is below `x`."""
-    x = as_number(x)
+def normal_distribution(x: Value) -> Curve:
+    """The probability that a standard normal number is below `x`."""
     t = reciprocal(1.0 + _TAIL_STRETCH * abs(x))
     density = exp(-0.5 * x * x) * (1.0 / math.sqrt(2.0 * math.pi))
     polynomial: Operand = _TAIL_POLYNOMIAL[0]
     for coefficient in _TAIL_POLYNOMIAL[1:]:
         polynomial = t * polynomial + coefficient
     tail = density * t * polynomial
-    below = where(x < 0.0, tail, 1.0 - tail)
-    return Curve(x * below, below + x * density)
+    return _curve_of(x, where(x < 0.0, tail, 1.0 - tail), density)
+
+
+def gelu(x: Operand) -> Curve:
+    """`x` times the probability that a standard normal number is below `x`."""
+    x = as_number(x)
+    below = normal_distribution(x)
+    return _curve_of(x, x * below.value, below.value + x * below.slope)
 
 
 def soft_clamp(x: Value, limit: Value) -> Curve:

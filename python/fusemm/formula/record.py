@@ -36,6 +36,26 @@ class Instruction(NamedTuple):
     detail: Hashable
 
 
+class Listing:
+    """Turns nodes into instructions, each after its inputs, and each distinct computation once."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Instruction, int] = {}
+        self._seen: dict[Node, int] = {}
+
+    def number(self, node: Node) -> int:
+        """That of the node's instruction, which is added if it is new."""
+        if node not in self._seen:
+            instruction = Instruction(node.op, tuple(map(self.number, node.inputs)), node.detail)
+            self._seen[node] = self._numbers.setdefault(instruction, len(self._numbers))
+        return self._seen[node]
+
+    @property
+    def instructions(self) -> tuple[Instruction, ...]:
+        """All so far."""
+        return tuple(self._numbers)
+
+
 class Sink(NamedTuple):
     """What happens to a result.
 
@@ -60,17 +80,9 @@ class Formula:
     @classmethod
     def record(cls, results: Iterable[tuple[Any, str, Part, Node]]) -> "Formula":
         """Keeps only what the results depend on, each distinct computation once."""
-        numbers: dict[Instruction, int] = {}
-        seen: dict[Node, int] = {}
-
-        def number(node: Node) -> int:
-            if node not in seen:
-                instruction = Instruction(node.op, tuple(map(number, node.inputs)), node.detail)
-                seen[node] = numbers.setdefault(instruction, len(numbers))
-            return seen[node]
-
-        sinks = tuple(Sink(kind, tensor, part, number(node)) for kind, tensor, part, node in results)
-        return cls(tuple(numbers), sinks)
+        listing = Listing()
+        sinks = tuple(Sink(kind, tensor, part, listing.number(node)) for kind, tensor, part, node in results)
+        return cls(listing.instructions, sinks)
 
     def details(self, op: str) -> list[Any]:
         """The detail of each instruction of that name."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -34,11 +34,15 @@ _TANH_SERIES = (-1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)  # ta
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One instruction, and the nodes whose results it reads."""
+    """One instruction, and the nodes whose results it reads.
+
+    `known_slope` marks the result of a function of one argument: that argument, and the derivative by it.
+    """
 
     op: str
     inputs: tuple[Node, ...] = ()
     detail: Hashable = None
+    known_slope: tuple[Node, Node] | None = None
 
 
 def refusal(message: str) -> Callable[..., NoReturn]:
@@ -197,6 +201,12 @@ def apply(op: str, *operands: Operand, detail: Hashable = None) -> Value:
     return _record(op, *map(as_number, operands), detail=detail)
 
 
+def with_slope(result: Value, x: Value, slope: Value) -> Value:
+    """`result`, marked as a function of `x` alone. Differentiating an approximation would be slower and less exact."""
+    parts = zip(result.parts, x.parts, slope.parts, strict=True)
+    return Value(*(replace(node, known_slope=(argument, derivative)) for node, argument, derivative in parts))
+
+
 def _is_negative_zero(operand: Operand) -> bool:
     return isinstance(operand, float) and operand == 0 and math.copysign(1, operand) < 0
 
@@ -328,7 +338,8 @@ def tanh(x: Operand) -> Value:
     series = as_value(_TANH_SERIES[0])
     for coefficient in _TANH_SERIES[1:]:
         series = series * square + coefficient
-    return where(abs(x) < _TANH_SERIES_LIMIT, x * series, tanh_by_sigmoid(x))
+    result = where(abs(x) < _TANH_SERIES_LIMIT, x * series, tanh_by_sigmoid(x))
+    return with_slope(result, x, 1.0 - result * result)
 
 
 def round_to(x: Operand, dtype: DType) -> Value:

@@ -1,11 +1,13 @@
 """The layers' activations."""
 
+import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from .._typing import ActivationName
-from ..formula import activations
+from ..formula import activations, spelling
 from ..formula.activations import Curve
 from ..formula.values import Value, as_value, maximum, minimum, where
 from ..program.epilogue import Epilogue
@@ -39,7 +41,7 @@ class Activation:
     """A named activation with constants: `f(min(gate, limit)) * (clamp(up, -limit, limit) + offset)`.
 
     Without a gate only the first factor is left. Constants that are not given change nothing, except in "gpt_oss",
-    where they are 7, 1.702 and 1.
+    where they are 7, 1.702 and 1. For any other function, see `Activation.from_formula`.
 
     Args:
         name: "relu", "srelu", "gelu", "gelu_tanh" or "silu"; or with a gate "swiglu", "geglu", "geglu_tanh", "reglu"
@@ -64,6 +66,12 @@ class Activation:
     offset: float | None = None
 
     def __post_init__(self) -> None:
+        if callable(self.name):
+            raise ValueError("activation is a function: pass it through fusemm.Activation.from_formula first")
+        if spelling.is_spelled(self.name):
+            if (self.limit, self.alpha, self.offset) != (None, None, None):
+                raise ValueError("activation is a formula, which has its constants in it")
+            return
         if self.name not in NAMES:
             raise ValueError(f"activation must be one of {', '.join(NAMES)}; got {self.name!r}")
         if self.limit is not None and not self.limit > 0:
@@ -72,6 +80,36 @@ class Activation:
             raise ValueError(f"activation {self.name} has no sigmoid for alpha to steepen")
         if self.offset is not None and not is_gated(self.name):
             raise ValueError(f"activation {self.name} has no up projection to add an offset to")
+
+    @classmethod
+    def from_formula(cls, function: Callable[..., Any]) -> "Activation":
+        """Your own activation, which the layers fuse and differentiate as they do theirs. It suits use as a decorator.
+
+        The function runs once, here, so call this outside `torch.compile`. The numbers that it uses are compiled in.
+
+        Args:
+            function: Takes `x`, or `gate` and `up`, and returns one value, in the language of `fusemm.formula`.
+                Parameters with defaults keep them.
+
+        Raises:
+            ValueError: If it takes another number of values, or returns anything but one.
+            TypeError: Naming what it does that a formula cannot.
+
+        Example:
+            >>> import fusemm, numpy
+            >>> capped = fusemm.Activation.from_formula(lambda gate, up: fusemm.formula.minimum(gate, 2) * up)
+            >>> x = numpy.array([[1, 5], [3, 5]], "float32")
+            >>> fusemm.linear(x, numpy.eye(2, dtype="float32"), activation=capped).tolist()
+            [[5.0], [10.0]]
+        """
+        count = _required_arguments(function)
+        if count not in (1, 2):
+            raise ValueError(f"function must take x, or gate and up; it takes {count} arguments")
+        arguments = spelling.arguments(count)
+        result = function(*arguments)
+        if not isinstance(result, Value):
+            raise ValueError(f"function must return one value, computed from its arguments; got {result!r}")
+        return cls(cast(ActivationName, spelling.spell(result, arguments)))
 
     @property
     def constants(self) -> Constants:
@@ -84,9 +122,17 @@ class Activation:
         )
 
 
+def _required_arguments(function: Callable[..., Any]) -> int:
+    if not callable(function):
+        raise ValueError(f"function must be callable, got {function!r}")
+    parameters = inspect.signature(function).parameters.values()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return sum(p.default is p.empty for p in positional)
+
+
 def is_gated(name: str) -> bool:
     """Whether the activation takes a gate and an up projection, and so halves the width."""
-    return name in _GATES
+    return name in _GATES or spelling.takes_two(name)
 
 
 # An activation given by name needs no checking on each call.
@@ -108,6 +154,9 @@ def _unless_neutral(e: Epilogue, name: str, value: float, neutral: float) -> Val
 
 def apply(e: Epilogue, name: str, constants: Constants, z: Value) -> tuple[Value, list[Value]]:
     """The activation of `z`, and its derivative by each side of `z`."""
+    if spelling.is_spelled(name):
+        return spelling.replay(name, e.split(z) if is_gated(name) else (z,))
+
     limit = _unless_neutral(e, "limit", constants.limit, NEUTRAL.limit)
     alpha = _unless_neutral(e, "steepness", constants.alpha, NEUTRAL.alpha)
     offset = _unless_neutral(e, "offset", constants.offset, NEUTRAL.offset)

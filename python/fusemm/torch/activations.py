@@ -1,5 +1,6 @@
 """Which of our activations a torch module or function computes."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -38,4 +39,4 @@ def of_function(function: Any, keywords: dict[str, Any]) -> Names:
     """Likewise, for a call with one positional argument."""
     if function is F.gelu:
         return _GELUS.get(keywords.get("approximate", "none"), Names())
-    return _FUNCTIONS.get(function, Names())
+    return _FUNCTIONS.get(function, Names()) if isinstance(function, Hashable) else Names()

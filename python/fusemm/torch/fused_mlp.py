@@ -3,25 +3,18 @@
 import torch
 
 from ..layers.api import mlp
-from . import activations
 from .mixins import Mixin, mix_in
-from .mlp_tracing import GatedMLP
+from .mlp_tracing import Roles
 from .precision import precision_of
 from .quantized_modules import QuantizedLinear
 from .quantized_weight import QuantizedWeight, are_stored_alike, operand
+from .tracing import is_intercepted, settings
 
 _LINEARS = (torch.nn.Linear, QuantizedLinear)
 _WEIGHTS = (torch.nn.Parameter, torch.Tensor, QuantizedWeight)
 
 
-def is_intercepted(module: torch.nn.Module) -> bool:
-    """Whether more than its class's `forward` runs when it is called."""
-    if "forward" in module.__dict__ or module._forward_hooks or module._forward_pre_hooks:
-        return True
-    return bool(module._backward_hooks or module._backward_pre_hooks)
-
-
-def obstacle(module: torch.nn.Module, roles: GatedMLP) -> str | None:
+def obstacle(module: torch.nn.Module, roles: Roles) -> str | None:
     """Why the children of a gated MLP must be called one by one, if they must."""
     children = module._modules
     for name in roles.projections:
@@ -32,12 +25,8 @@ def obstacle(module: torch.nn.Module, roles: GatedMLP) -> str | None:
             return f"its {name} has hooks or another forward"
         if type(child.weight) not in _WEIGHTS:
             return f"the weight of its {name} is a tensor of another library"
-    if roles.activation_module is not None:
-        activation = children[roles.activation_module]
-        if is_intercepted(activation):
-            return f"its {roles.activation_module} has hooks or another forward"
-        if activations.of_module(activation).gated != roles.activation:
-            return f"its {roles.activation_module} was replaced"
+    if settings(module, skipped=roles.projections) != roles.settings:
+        return "its activation or its settings have changed"
     return None
 
 
@@ -51,7 +40,7 @@ def can_pair(gate: torch.Tensor, up: torch.Tensor) -> bool:
 class FusedMLP(Mixin):
     """A gated MLP that fusemm has taken over."""
 
-    _fusemm_roles: GatedMLP
+    _fusemm_roles: Roles
 
     def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
         """Takes the one argument of the model's own `forward`, which runs if a child got hooks or adapters."""
@@ -74,6 +63,7 @@ class FusedMLP(Mixin):
             w_up,
             w_down,
             activation=roles.activation,
+            gate_layout=roles.gate_layout,
             bias_up=bias_up,
             bias_down=down.bias,
             precision=precision_of(gate, up, down),
@@ -90,7 +80,7 @@ def _joined_bias(gate: torch.Tensor | None, up: torch.Tensor | None) -> torch.Te
     return torch.cat([gate, up])
 
 
-def fuse(module: torch.nn.Module, roles: GatedMLP) -> None:
+def fuse(module: torch.nn.Module, roles: Roles) -> None:
     """Makes the module a `FusedMLP`, in place."""
     module._fusemm_roles = roles
     mix_in(module, FusedMLP)

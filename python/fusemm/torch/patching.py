@@ -15,11 +15,12 @@ from ..formats.tensor import QuantizedTensor
 from ..layers import fp8
 from ..layers.api import check_precision
 from ..quantization import quantize
-from . import fused_mlp, transformers_plugin
+from . import fused_mlp, gates, transformers_plugin
 from .fp8_modules import require_fp8_weights, use_fp8
-from .mlp_tracing import GatedMLP, LeftAlone, trace_gated_mlp
+from .mlp_tracing import Roles, trace_gated_mlp
 from .quantized_modules import mark_for_saving, set_quantized
 from .quantized_weight import QuantizedWeight
+from .tracing import LeftAlone, is_intercepted
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
 
@@ -48,7 +49,7 @@ class _Survey:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.experts: list[torch.nn.Module] = []
-        self.mlps: list[tuple[torch.nn.Module, GatedMLP]] = []
+        self.mlps: list[tuple[torch.nn.Module, Roles]] = []
         self.weights: list[_Weight] = []
         self.left_alone: dict[str, list[str]] = defaultdict(list)  # Paths, by the reason.
         for path, module in model.named_modules():
@@ -75,13 +76,15 @@ class _Survey:
         # The forward that accelerate gives a model spread over devices only moves the inputs, and calls the class's.
         if "forward" in vars(experts) and not hasattr(experts, "_hf_hook"):
             raise LeftAlone("it has another forward")
+        if reason := gates.prepare(experts):
+            self.left_alone[reason].append(f"the gate of {path}")
         self.experts.append(experts)
         self.weights += weights
 
     def _add_mlp(self, path: str, module: torch.nn.Module) -> None:
-        if fused_mlp.is_intercepted(module):
+        if is_intercepted(module):
             raise LeftAlone("it has hooks or another forward")
-        roles = module._fusemm_roles if isinstance(module, fused_mlp.FusedMLP) else trace_gated_mlp(module)
+        roles = trace_gated_mlp(module)
         if reason := fused_mlp.obstacle(module, roles):
             raise LeftAlone(reason)
         weights = [_Weight(f"{path}.{name}.weight", getattr(module, name), "weight") for name in roles.projections]

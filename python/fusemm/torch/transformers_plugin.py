@@ -6,18 +6,13 @@ from typing import Any
 import torch
 
 from .._optional import require
-from .._typing import GateLayout
-from ..layers.activation import Activation
-from ..layers.api import linear, moe
-from . import activations
+from ..layers.api import linear, mlp, moe
+from . import activations, gates
 from .choices import Choices
 from .precision import precision_of
 from .quantized_weight import QuantizedWeight, operand
 
 NAME = "fusemm"
-
-# Filled on registration. Exact functions only: an override may compute something else.
-_gates: dict[str, Any] = {}
 
 # For these, transformers puts modules of its own in the experts' place, which never ask for ours.
 _METHODS_THAT_REPLACE_EXPERTS = ("fp8", "mxfp4", "awq", "gptq")
@@ -31,7 +26,7 @@ def register_transformers() -> None:
     Load those with `from_pretrained`.
     """
     require("transformers", (5, 17))
-    if _gates:
+    if gates.KNOWN:
         return
     from transformers import PreTrainedModel
     from transformers.activations import ACT2FN
@@ -48,7 +43,7 @@ def register_transformers() -> None:
         "gelu_pytorch_tanh": activations.GELU_TANH,
     }
     activations.MODULE_TYPES.update({type(ACT2FN[name]): ours for name, ours in theirs.items()})
-    _gates.update(default=registry._default_apply_gate, gpt_oss=GptOssExperts._apply_gate)
+    gates.KNOWN.update(default=registry._default_apply_gate, gpt_oss=GptOssExperts._apply_gate)
     registry.ExpertsInterface.register(NAME, experts_forward)
     _check_requests(PreTrainedModel)
 
@@ -91,17 +86,6 @@ def weight_names(experts: Any) -> tuple[str, str]:
     return ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
 
 
-def _fused_activation(experts: Any) -> tuple[Activation, GateLayout] | None:
-    """The activation and gate layout that equal the module's own function, if we have them."""
-    plain, gated = activations.of_module(getattr(experts, "act_fn", None))
-    if not experts.has_gate:
-        return (Activation(plain), "halves") if plain else None
-    gate = experts.__dict__.get("_apply_gate", type(experts)._apply_gate)
-    if gate is _gates["gpt_oss"]:
-        return Activation("gpt_oss", limit=experts.limit, alpha=experts.alpha), "pairs"
-    return (Activation(gated), "halves") if gated and gate is _gates["default"] else None
-
-
 def _weights(experts: Any) -> tuple[Any, Any, bool]:
     """Both as the layers take them, and whether they are transposed. A quantised one never is."""
     up_name, down_name = weight_names(experts)
@@ -134,33 +118,28 @@ def experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_we
     """What transformers calls in place of the `forward` of a module of experts."""
     w_up, w_down, transposed = _weights(experts)
     bias_up, bias_down = _biases(experts)
-    fused = _fused_activation(experts)
+    shared: dict[str, Any] = {"transposed": transposed, "precision": precision_of(experts)}
+    fused = gates.fused_gate(experts)
+    if fused:
+        activation, gate_layout = fused
+        both: dict[str, Any] = {"activation": activation, "gate_layout": gate_layout}
+        both |= {"bias_up": bias_up, "bias_down": bias_down}
     has_norm = getattr(experts, "has_post_expert_norm", False)
     if fused and not has_norm:
-        activation, gate_layout = fused
-        y = moe(
-            hidden_states,
-            w_up,
-            w_down,
-            top_k_index,
-            top_k_weights,
-            activation=activation,
-            gate_layout=gate_layout,
-            bias_up=bias_up,
-            bias_down=bias_down,
-            transposed=transposed,
-            precision=precision_of(experts),
-        )
+        y = moe(hidden_states, w_up, w_down, top_k_index, top_k_weights, **both, **shared)
         return y.to(hidden_states.dtype)
 
-    # The model's own function runs between two grouped products.
+    # The model's own code needs the experts' rows as a tensor.
     count = w_down.shape[0]
     choices = Choices(top_k_index, count)
-    options = {"group_ends": choices.ends, "transposed": transposed, "precision": precision_of(experts)}
+    shared["group_ends"] = choices.ends
     rows = choices.rows_of(hidden_states)
-    rows = _grouped_linear(rows, w_up, bias_up, **options)
-    rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
-    rows = _grouped_linear(rows, w_down, bias_down, **options)
+    if fused:
+        rows = mlp(rows, w_up, w_down, **both, **shared)
+    else:
+        rows = _grouped_linear(rows, w_up, bias_up, **shared)
+        rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+        rows = _grouped_linear(rows, w_down, bias_down, **shared)
     if has_norm:
         rows = experts._apply_post_expert_norm(rows, choices.experts.clamp(max=count - 1))
     weights = torch.where(choices.experts < count, choices.sorted(top_k_weights), 0)
