@@ -166,6 +166,39 @@ class QuantizeRows:
     source_is_spare: bool = False  # The step before stores it, and nothing else reads it.
 
 
+class RouterRule(NamedTuple):
+    """How logits become choices. The fields are the arguments of `fusemm.route`."""
+
+    top_k: int
+    score: str
+    normalize: bool
+    groups: int  # 1 if all of them may be chosen from.
+    top_groups: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class ChooseExperts:
+    """Fills `ids` and `weights`, compact buffers of `top_k` for each row of `logits`. NaN counts as the best score."""
+
+    rule: RouterRule
+    logits: View
+    bias: View | None  # One row.
+    ids: str
+    weights: str
+
+
+@dataclass(frozen=True)
+class LogitGradient:
+    """Takes the gradient of the weights of `ChooseExperts` to `target`, a compact buffer of the logits' dtype."""
+
+    rule: RouterRule
+    logits: View
+    ids: View
+    grad: View
+    target: str
+
+
 @dataclass(frozen=True)
 class Route:
     """Sorts `tokens * top_k` choices by expert, stably. Those of no expert here go last, past the last end."""
@@ -202,7 +235,7 @@ class Custom:
     host: Callable[..., None] | None
 
 
-Step = FusedStep | Fill | BlockMax | QuantizeRows | Route | Combine | Custom
+Step = FusedStep | Fill | BlockMax | QuantizeRows | ChooseExperts | LogitGradient | Route | Combine | Custom
 
 
 class Buffer(NamedTuple):

@@ -7,7 +7,20 @@ from typing import Any
 
 from ...formats.dtypes import BF16, I32, byte_size
 from ...formats.layouts import round_up
-from ...program.steps import BlockMax, Combine, Custom, Fill, FusedStep, Operand, QuantizeRows, Route, Step, View
+from ...program.steps import (
+    BlockMax,
+    ChooseExperts,
+    Combine,
+    Custom,
+    Fill,
+    FusedStep,
+    LogitGradient,
+    Operand,
+    QuantizeRows,
+    Route,
+    Step,
+    View,
+)
 from ...runtime.targets import HOPPER, PORTABLE, Target
 from . import mainloops
 from .core.arguments import BlockArgs, Float, OperandArgs, OrderArgs, ProblemArgs, TensorArgs, TileArgs
@@ -26,6 +39,7 @@ from .small.elementwise import Elementwise
 from .small.expand import launch_expand
 from .small.fill import launch_fill
 from .small.quantize_rows import launch_quantize, merged
+from .small.router import launch_choice, launch_logit_gradient
 from .small.routing import launch_sort
 from .spec import Choice
 
@@ -89,6 +103,10 @@ class Lowering:
             self._add(launch_fill(step, self.target.sm_count))
         elif isinstance(step, Custom):
             self._add(_users_launch(step))
+        elif isinstance(step, ChooseExperts):
+            self._add(launch_choice(step))
+        elif isinstance(step, LogitGradient):
+            self._add(launch_logit_gradient(step))
         elif isinstance(step, Route):
             self._add(launch_sort(step, self.target.sm_count))
         elif isinstance(step, Combine):

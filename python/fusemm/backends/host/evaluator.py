@@ -7,9 +7,22 @@ import numpy as np
 
 from ...formats.dtypes import E4M3, F32, FLOAT32_TINY, I32, LARGEST
 from ...formats.layouts import FP8_BLOCK
-from ...program.steps import BlockMax, Combine, Custom, Fill, FusedStep, Program, QuantizeRows, Route, View
+from ...program.steps import (
+    BlockMax,
+    ChooseExperts,
+    Combine,
+    Custom,
+    Fill,
+    FusedStep,
+    LogitGradient,
+    Program,
+    QuantizeRows,
+    Route,
+    View,
+)
 from .fused import run_fused
 from .memory import Memory, Rows
+from .router import choose_experts, logit_gradient
 
 _ALIGNMENT = 16
 
@@ -28,6 +41,10 @@ def run(program: Program, addresses: Mapping[str, int], scalars: Mapping[str, fl
                 _block_max(step, memory)
             elif isinstance(step, QuantizeRows):
                 _quantize_rows(step, memory)
+            elif isinstance(step, ChooseExperts):
+                choose_experts(step, memory)
+            elif isinstance(step, LogitGradient):
+                logit_gradient(step, memory)
             elif isinstance(step, Route):
                 _route(step, memory)
             elif isinstance(step, Combine):

@@ -1,0 +1,1 @@
+"""`fusemm.route`: from a router's logits to the ids and weights that `moe` takes."""
