@@ -34,7 +34,7 @@ def is_ours(value: Any) -> bool:
 
 
 def _is_in_catalogue(name: str) -> bool:
-    return "sm100" in name.lower() or name == "WGradInputOrder"
+    return "sm100" in name.lower() or "sm90" in name.lower() or name.endswith(("_jax_forward", "WGradInputOrder"))
 
 
 def _names_of(module: Any) -> list[str]:

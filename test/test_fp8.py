@@ -100,7 +100,7 @@ def test_moe_rounds_before_each_projection(lib, case):
     plain.assert_close("y", lib.numpy(y), rounded_moe(**arrays), 1.5e-2)
 
 
-def test_gradients_are_those_of_the_layer_without_rounding(framework):
+def test_gradients_are_near_those_of_the_layer_without_rounding(framework):
     arrays, layer = moe_case(framework, 100, 256, 128)
     found = results(framework, layer, unweighted(arrays))
     wanted = unweighted(expected("moe", arrays, {}))
@@ -132,18 +132,55 @@ def test_hopper_multiplies_in_fp8_and_quantises_in_the_epilogue(tmp_path):
         assert "f32.e4m3.e4m3" in compiled_ptx(launch, H100, tmp_path)
 
 
+def test_the_conversion_compiles(tmp_path):
+    w = np.ones((8, 64), BF16)
+    weights = [fusemm.quantize(w, "mxfp4"), fusemm.quantize(w, "int4", group_size=2)]
+    launches = launches_of(lambda: [fusemm.linear(w, q, precision="fp8") for q in weights], L4)
+    conversions = [launch for launch in launches if "ConvertToFp8" in repr(launch.kernel)]
+    assert ["st.global.v2" in compiled_ptx(launch, L4, tmp_path) for launch in conversions] == [True, False]
+
+
 def test_the_portable_kernels_compile(tmp_path):
     for launch in moe_launches(L4):
         compiled_ptx(launch, L4, tmp_path)
 
 
-def test_what_cannot_be_multiplied_in_fp8_is_refused():
+def test_an_unknown_precision_is_refused():
     x = np.ones((4, 64), BF16)
-    for w, stored in ((x, "bfloat16"), (fusemm.quantize(x, "int4"), "int4")):
-        with pytest.raises(ValueError, match=f"precision 'fp8' needs weights in .* but w is {stored}"):
-            fusemm.linear(x, w, precision="fp8")
     with pytest.raises(ValueError, match="precision must be 'fp8' or None, got 'FP4'"):
         fusemm.linear(x, x, precision="FP4")
+
+
+def rounded_by_row(w):
+    """To E4M3, under the least power of two that brings each row within 448."""
+    scale = 2.0 ** np.ceil(np.log2(np.maximum(abs(w).max(-1, keepdims=True) / 448, 2.0**-126)))
+    return (w / scale).astype(F32).astype(E4M3).astype(float) * scale
+
+
+@pytest.mark.parametrize(
+    ("format_name", "depth", "options"),
+    [("mxfp4", 1312, {}), ("mxfp8", 328, {}), ("nvfp4", 336, {}), ("int4", 384, {}), ("int4", 90, {"group_size": 6})],
+)
+def test_other_formats_are_converted_row_by_row(lib, format_name, depth, options):
+    w = np.random.default_rng(1).standard_normal((len(RAGGED), 72, depth)) / 50
+    w[0, 1] = w[1, 2, :32] = 0
+    q = fusemm.quantize(lib.array(w.astype(BF16)), format_name, **options)
+    exact = lib.numpy(fusemm.dequantize(q)).astype(float)
+    if format_name.startswith("mx"):
+        np.testing.assert_array_equal(rounded_by_row(exact)[abs(exact) > 1e-4], exact[abs(exact) > 1e-4])
+    x = tokens(sum(RAGGED) + 7, depth)
+    ends = np.cumsum(RAGGED, dtype=np.int32)
+    y = fusemm.linear(lib.array(x), q, group_ends=lib.array(ends), out_dtype="float32", precision="fp8")
+    plain.assert_close("y", lib.numpy(y), plain.linear(np, rounded(x), rounded_by_row(exact), group_ends=ends), 4e-3)
+
+
+def test_a_scale_for_a_block_of_zeros_costs_its_row_no_range(lib):
+    """Some quantisers give such a block the scale 1, far above its neighbours'."""
+    values = np.zeros((1, 32), np.uint8)
+    values[0, 16:] = 0x11  # A half, twice.
+    q = fusemm.QuantizedTensor.from_parts("mxfp4", lib.array(values), lib.array(np.array([[127, 100]], np.uint8)))
+    y = fusemm.linear(lib.array(np.full((1, 64), 448, BF16)), q, out_dtype="float32", precision="fp8")
+    assert lib.numpy(y).tolist() == [[448 * 16 * 2.0**-27]]
 
 
 @pytest.mark.parametrize(("rows", "depth"), [(0, 128), (4, 0)])

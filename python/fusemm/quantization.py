@@ -6,14 +6,14 @@ from numbers import Real
 from ._typing import Array, FormatName
 from .engine.operation import Operation
 from .formats import arrays
-from .formats.dtypes import F32, WIDE
+from .formats.dtypes import F32
 from .formats.format import FORMATS, Encoding, format_named, stored_group_size
 from .formats.layouts import COLUMNS
 from .formats.tensor import QuantizedTensor
 from .formula import blocks
-from .program.call import MAX_EXTENT, Call, padded_depth
+from .program.call import Call, padded_depth
 from .program.epilogue import Epilogue
-from .program.quantized import argument_names, as_arguments, quantized_shape, read_quantized
+from .program.quantized import argument_names, as_arguments, quantized_shape, read_quantized, stack_view
 from .program.steps import BlockMax, Operand, Problem, Triple, View
 
 __all__ = ["QuantizedTensor", "dequantize", "quantize"]
@@ -44,15 +44,10 @@ def _block_maxima(call: Call, name: str, source: View, block: tuple[int, int], g
 
 
 def _read_input(call: Call, encoding: Encoding) -> View:
-    x = call.array("x", WIDE)
-    if len(x.shape) not in (2, 3) or x.shape[-1] % FORMATS[encoding.format].values_per_element:
-        call.fail("x", f"must be (rows, K) or (experts, rows, K), with K even for FP4 and INT4; got shape {x.shape}")
-    if max(x.shape) >= MAX_EXTENT:
-        call.fail("x", f"shape mismatch: no axis may reach 2^30, got {x.shape}")
-    call.use("x")
-    groups, rows, depth = (1, *x.shape)[-3:]
-    between, down, across = (0, *x.strides)[-3:]
-    return View("x", x.dtype, (rows, depth, groups), (down, across, between), aligned=x.aligned)
+    x = stack_view(call, "x")
+    if x.shape[COLUMNS] % FORMATS[encoding.format].values_per_element:
+        call.fail("x", f"must be a matrix or a stack with K even, for FP4 and INT4; got shape {call.array('x').shape}")
+    return x
 
 
 def _allocate_result(call: Call, encoding: Encoding) -> Operand:

@@ -43,6 +43,16 @@ def is_traced(array: Array) -> bool:
     return False
 
 
+def as_constant(array: Array) -> Array:
+    """The same numbers, which no gradient passes through."""
+    library = library_of(array)
+    if library == "jax":
+        import jax
+
+        return jax.lax.stop_gradient(array)
+    return array.detach() if library == "torch" and array.requires_grad else array
+
+
 def counting_writes(like: Array) -> AbstractContextManager[Any]:
     """A context in which new torch tensors get a version counter, which those of inference mode lack."""
     if not is_torch(like) or is_traced(like):

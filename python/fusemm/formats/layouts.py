@@ -98,6 +98,16 @@ class Halves(Layout):
 
 
 @dataclass(frozen=True)
+class Plane(Layout):
+    """Always that one matrix of a stack."""
+
+    index: int = 0
+
+    def offset(self, at: Position, strides: Any) -> Any:
+        return at.row * strides[0] + at.column * strides[1] + self.index * strides[2]
+
+
+@dataclass(frozen=True)
 class Periodic(Layout):
     """The first `period` columns, repeated across."""
 

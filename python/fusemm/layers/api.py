@@ -1,7 +1,8 @@
-"""The layers as users call them. This module flattens the leading axes and picks the framework; nothing more."""
+"""The layers as users call them. This module sorts their arguments and picks the framework; nothing more."""
 
 import math
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 from .._typing import ActivationName, Array, ArrayT, DType, GateLayout, Precision
@@ -9,10 +10,18 @@ from ..formats.dtypes import WIDE, dtype_name
 from ..formats.tensor import QuantizedTensor
 from ..program.quantized import as_arguments
 from ..tensor_adapter import is_jax_array, is_torch_tensor
+from . import fp8
 from .activation import Activation, resolve
 from .dense import LINEAR, MLP
 from .experts import MOE
+from .fp8 import Fp8Copy
 from .layer import Layer, Options, Packing, second_half
+from .leading_axes import as_matrix, check_unless_compact, is_matrix, out_as_matrix, with_leading_axes
+from .lora import adapter_arrays
+
+Adapter = tuple[Array, Array]  # (A, B)
+Adapters = Adapter | tuple[Adapter | None, Adapter | None] | None
+Fp8Copies = Mapping[str, Fp8Copy | tuple[Fp8Copy, Fp8Copy]] | None
 
 _PAIR_TYPES = (tuple, list)
 
@@ -55,6 +64,25 @@ def with_precision(options: Options, precision: Precision | None) -> Options:
     return options._replace(precision=precision)
 
 
+def with_batch_invariance(options: Options, batch_invariant: bool) -> Options:
+    """`options`, with that promise kept or given up."""
+    if batch_invariant is True:
+        return options
+    if batch_invariant is not False:
+        raise ValueError(f"batch_invariant must be True or False, got {batch_invariant!r}")
+    return options._replace(batch_invariant=False)
+
+
+def with_adapters(options: Options, lora_scale: float, inputs: dict[str, Array], **adapters: Adapters) -> Options:
+    """`options` with the scale. The matrices of `adapters`, which go by their arguments' names, join `inputs`."""
+    if isinstance(lora_scale, bool) or not isinstance(lora_scale, Real) or not math.isfinite(lora_scale):
+        raise ValueError(f"lora_scale must be a finite Python number, got {lora_scale!r}")
+    for argument, given in adapters.items():
+        if given is not None:
+            inputs.update(adapter_arrays(argument, given, inputs[argument.replace("lora", "w")]))
+    return options._replace(lora_scale=float(lora_scale))
+
+
 def expert_count(w_up: Array) -> int:
     """The number of experts in a stack of weights, or in a pair of them."""
     if isinstance(w_up, _PAIR_TYPES) and w_up:
@@ -76,42 +104,6 @@ def check_choices(x: Array, expert_ids: Array, expert_weights: Array) -> None:
         raise ValueError(
             f"expert_weights shape mismatch: expected {tuple(expert_ids.shape)}, got {tuple(expert_weights.shape)}"
         )
-
-
-def _is_matrix(array: Array) -> bool:
-    return getattr(array, "ndim", None) == 2
-
-
-def _check_unless_compact(name: str, array: Array) -> None:
-    """Sends a torch tensor through the gate early, unless reshaping it is sure to read nothing."""
-    if not is_torch_tensor(array):
-        return
-    try:
-        is_compact = not array.is_nested and array.is_contiguous()
-    except RuntimeError:  # Some sparse layouts will not say.
-        is_compact = False
-    if not is_compact:
-        from ..tensor_adapter import torch_gate
-
-        torch_gate.check(name, array)
-
-
-def _as_matrix(name: str, array: Array) -> Array:
-    """Folds the leading axes into one."""
-    if _is_matrix(array):
-        return array
-    _check_unless_compact(name, array)
-    shape = getattr(array, "shape", None)
-    if shape is None or len(shape) == 2 or not hasattr(array, "reshape"):
-        return array  # The definition refuses it, if it is no matrix of a registered library.
-    if not len(shape):
-        raise ValueError(f"{name} shape mismatch: must have at least one axis")
-    return array.reshape(math.prod(shape[:-1]), shape[-1])
-
-
-def _with_leading_axes(y: Array, x: Array, rows: Array) -> Array:
-    """Undoes `rows = _as_matrix(x)`."""
-    return y if rows is x else y.reshape(*x.shape[:-1], y.shape[-1])
 
 
 def _required(activation: ActivationName | Activation | None) -> ActivationName | Activation:
@@ -137,8 +129,31 @@ def _split_pair(
     return {**accumulate_grads, name: buffers[0], second_half(name): buffers[1]}
 
 
+def _add_quantized(arrays: dict[str, Array], options: Options, name: str, weight: QuantizedTensor) -> Options:
+    arrays.update(as_arguments(name, weight.stored()))
+    return options._replace(packings=(*options.packings, Packing(name, weight.encoding)))
+
+
+def _run_into(layer: Layer, arrays: dict[str, Array], options: Options, out: Array) -> Array:
+    first = arrays.get(layer.first)
+    if is_jax_array(first) or is_jax_array(out):
+        raise ValueError("out must be None with JAX arrays, which are immutable")
+    if is_torch_tensor(first):
+        import fusemm.layers.torch_out as torch_out
+
+        torch_out.apply(layer, arrays, options, out)
+    else:
+        layer.run_into(arrays, options, out)
+    return out
+
+
 def run(
-    layer: Layer, inputs: dict[str, Array], options: Options, accumulate_grads: Mapping[str, Array] | None = None
+    layer: Layer,
+    inputs: dict[str, Array],
+    options: Options,
+    accumulate_grads: Mapping[str, Array] | None = None,
+    fp8_copies: Fp8Copies = None,
+    out: Array | None = None,
 ) -> Any:
     """Runs a layer in the framework of its first input. Inputs go by their declared names, and tokens are a matrix."""
     arrays = {name: array for name, array in inputs.items() if array is not None}
@@ -148,8 +163,14 @@ def run(
             accumulate_grads = _split_pair(layer, name, arrays, accumulate_grads)
             weight = arrays[name]
         if isinstance(weight, QuantizedTensor):
-            arrays.update(as_arguments(name, weight.stored()))
-            options = options._replace(packings=(*options.packings, Packing(name, weight.encoding)))
+            options = _add_quantized(arrays, options, name, weight)
+    if fp8_copies is not None:
+        for name, copy in fp8.as_inputs(layer, fp8_copies, arrays, options).items():
+            options = _add_quantized(arrays, options, name, copy)
+    if out is not None:
+        if accumulate_grads:
+            raise ValueError("out must be None with accumulate_grads, as it can have no gradient")
+        return _run_into(layer, arrays, options, out)
     first = inputs[layer.first]
     if is_torch_tensor(first):
         import fusemm.layers.torch_autograd as torch_autograd  # A relative import takes three times as long.
@@ -162,6 +183,23 @@ def run(
 
         return differentiable(layer, arrays, options)
     return layer.run_forward(arrays, options, save=False)["y"]
+
+
+def _run_on_rows(
+    layer: Layer,
+    x: Array,
+    inputs: dict[str, Array],
+    options: Options,
+    accumulate_grads: Mapping[str, Array] | None,
+    fp8_copies: Fp8Copies,
+    out: Array | None,
+) -> Any:
+    """`run`, where `inputs` holds `x` as a matrix. The result has the leading axes of `x` again."""
+    rows = inputs["x"]
+    if out is not None:
+        run(layer, inputs, options, accumulate_grads, fp8_copies, out_as_matrix(out, x, rows))
+        return out
+    return with_leading_axes(run(layer, inputs, options, accumulate_grads, fp8_copies), x, rows)
 
 
 def linear(
@@ -177,6 +215,11 @@ def linear(
     idle_sms: int = 0,
     accumulate_grads: Mapping[str, Array] | None = None,
     precision: Precision | None = None,
+    lora: Adapters = None,
+    lora_scale: float = 1.0,
+    fp8_copies: Fp8Copies = None,
+    batch_invariant: bool = True,
+    out: ArrayT | None = None,
 ) -> ArrayT:
     """`activation(x @ w.T + bias)` in one kernel, with one weight or one for each group of rows.
 
@@ -192,7 +235,13 @@ def linear(
         transposed: Whether `w` is `(K, N)` or `(E, K, N)`.
         idle_sms: How many SMs to leave free, for communication.
         accumulate_grads: In torch, `{"w": buffer}`: a float32 buffer that gets what `w.grad` otherwise would.
-        precision: "fp8" rounds tokens to FP8 in the forward pass. Weights must be "fp8_block" or "fp8_channel".
+        precision: "fp8" multiplies in FP8, forward and for the gradient of `x`. It rounds tokens and weights.
+        lora: `(A, B)`, which makes the weight `w + lora_scale * B @ A`. A is `(r, K)` and B is `(N, r)`, each with the
+            weight's axis of experts, in any float dtype. A pair of weights may have a pair of these.
+        lora_scale: Multiplies `B @ A`.
+        fp8_copies: With `precision`, the `fp8_copy` of weights by their names, which saves quantising them again.
+        batch_invariant: False allows faster kernels for few tokens, whose rounding depends on how many there are.
+        out: A contiguous array to write the result into. No gradient can then be taken. Not in JAX.
 
     Returns:
         `(..., N)`, or `(..., N / 2)` with a gate, in the library and on the device of `x`.
@@ -208,10 +257,12 @@ def linear(
         [[3.0, 0.0], [7.0, 0.0]]
     """
     options = with_out_dtype(make_options(activation, gate_layout, transposed, idle_sms), out_dtype)
-    options = with_precision(options, precision)
-    rows = _as_matrix("x", x)
-    y = run(LINEAR, {"x": rows, "w": w, "bias": bias, "group_ends": group_ends}, options, accumulate_grads)
-    return _with_leading_axes(y, x, rows)
+    options = with_batch_invariance(with_precision(options, precision), batch_invariant)
+    rows = as_matrix("x", x)
+    inputs = {"x": rows, "w": w, "bias": bias, "group_ends": group_ends}
+    if lora is not None:
+        options = with_adapters(options, lora_scale, inputs, lora=lora)
+    return _run_on_rows(LINEAR, x, inputs, options, accumulate_grads, fp8_copies, out)
 
 
 def mlp(
@@ -228,6 +279,12 @@ def mlp(
     idle_sms: int = 0,
     accumulate_grads: Mapping[str, Array] | None = None,
     precision: Precision | None = None,
+    lora_up: Adapters = None,
+    lora_down: Adapters = None,
+    lora_scale: float = 1.0,
+    fp8_copies: Fp8Copies = None,
+    batch_invariant: bool = True,
+    out: ArrayT | None = None,
 ) -> ArrayT:
     """Two `linear` layers with an activation between them, keeping only the pre-activation for the backward pass.
 
@@ -246,7 +303,14 @@ def mlp(
         transposed: Whether the last two axes of both weights are swapped.
         idle_sms: How many SMs to leave free, for communication.
         accumulate_grads: In torch, float32 buffers for "w_up" or "w_down" that get what `.grad` otherwise would.
-        precision: "fp8" rounds tokens to FP8 in the forward pass. Weights must be "fp8_block" or "fp8_channel".
+        precision: "fp8" multiplies in FP8, forward and for the gradient of `x`. It rounds tokens and weights.
+        lora_up: `(A, B)`, which makes the weight `w_up + lora_scale * B @ A`. A is `(r, K)` and B has r columns, each
+            with the weight's axis of experts, in any float dtype. A pair of weights may have a pair of these.
+        lora_down: The same for `w_down`.
+        lora_scale: Multiplies `B @ A`.
+        fp8_copies: With `precision`, the `fp8_copy` of weights by their names, which saves quantising them again.
+        batch_invariant: False allows faster kernels for few tokens, whose rounding depends on how many there are.
+        out: A contiguous array to write the result into. No gradient can then be taken. Not in JAX.
 
     Returns:
         `(..., N)`, in the library, dtype and device of `x`.
@@ -263,7 +327,8 @@ def mlp(
         [[12.0, -12.0]]
     """
     options = with_precision(make_options(_required(activation), gate_layout, transposed, idle_sms), precision)
-    rows = _as_matrix("x", x)
+    options = with_batch_invariance(options, batch_invariant)
+    rows = as_matrix("x", x)
     inputs = {
         "x": rows,
         "w_up": w_up,
@@ -272,7 +337,9 @@ def mlp(
         "bias_down": bias_down,
         "group_ends": group_ends,
     }
-    return _with_leading_axes(run(MLP, inputs, options, accumulate_grads), x, rows)
+    if lora_up is not None or lora_down is not None:
+        options = with_adapters(options, lora_scale, inputs, lora_up=lora_up, lora_down=lora_down)
+    return _run_on_rows(MLP, x, inputs, options, accumulate_grads, fp8_copies, out)
 
 
 def moe(
@@ -291,6 +358,12 @@ def moe(
     accumulate_grads: Mapping[str, Array] | None = None,
     precision: Precision | None = None,
     total_experts: int | None = None,
+    lora_up: Adapters = None,
+    lora_down: Adapters = None,
+    lora_scale: float = 1.0,
+    fp8_copies: Fp8Copies = None,
+    batch_invariant: bool = True,
+    out: ArrayT | None = None,
 ) -> ArrayT:
     """A mixture of experts: for each token, the weighted sum of the `mlp` of each expert that it chose.
 
@@ -309,9 +382,16 @@ def moe(
         transposed: Whether the last two axes of both weights are swapped.
         idle_sms: How many SMs to leave free, for communication.
         accumulate_grads: In torch, float32 buffers for "w_up" or "w_down" that get what `.grad` otherwise would.
-        precision: "fp8" rounds tokens to FP8 in the forward pass. Weights must be "fp8_block" or "fp8_channel".
+        precision: "fp8" multiplies in FP8, forward and for the gradient of `x`. It rounds tokens and weights.
         total_experts: How many experts the router chose among, if some are held elsewhere. Kernels are then picked for
             the share of the choices that is likely to land here. It changes no result.
+        lora_up: `(A, B)`, which makes the weight `w_up + lora_scale * B @ A`. A is `(r, K)` and B has r columns, each
+            with the weight's axis of experts, in any float dtype. A pair of weights may have a pair of these.
+        lora_down: The same for `w_down`.
+        lora_scale: Multiplies `B @ A`.
+        fp8_copies: With `precision`, the `fp8_copy` of weights by their names, which saves quantising them again.
+        batch_invariant: False allows faster kernels for few tokens, whose rounding depends on how many there are.
+        out: A contiguous array to write the result into. No gradient can then be taken. Not in JAX.
 
     Returns:
         `(..., N)`, in the library, dtype and device of `x`.
@@ -329,22 +409,25 @@ def moe(
         [[55.0]]
     """
     options = with_precision(make_options(_required(activation), gate_layout, transposed, idle_sms), precision)
-    rows = _as_matrix("x", x)
+    options = with_batch_invariance(options, batch_invariant)
+    rows = as_matrix("x", x)
     inputs = {
         "x": rows,
         "w_up": w_up,
         "w_down": w_down,
         "bias_up": bias_up,
         "bias_down": bias_down,
-        "expert_ids": _as_matrix("expert_ids", expert_ids),
-        "expert_weights": _as_matrix("expert_weights", expert_weights),
+        "expert_ids": as_matrix("expert_ids", expert_ids),
+        "expert_weights": as_matrix("expert_weights", expert_weights),
     }
     if total_experts is not None:
         if not isinstance(total_experts, int) or total_experts < 1:
             raise ValueError(f"total_experts must be a positive integer, got {total_experts!r}")
         options = options._replace(total_experts=total_experts)
-    if not (_is_matrix(x) and _is_matrix(expert_ids) and _is_matrix(expert_weights)):
+    if not (is_matrix(x) and is_matrix(expert_ids) and is_matrix(expert_weights)):
         for name in ("x", "expert_ids", "expert_weights"):
-            _check_unless_compact(name, inputs[name])  # A nested tensor has no shape to compare.
+            check_unless_compact(name, inputs[name])  # A nested tensor has no shape to compare.
         check_choices(x, expert_ids, expert_weights)
-    return _with_leading_axes(run(MOE, inputs, options, accumulate_grads), x, rows)
+    if lora_up is not None or lora_down is not None:
+        options = with_adapters(options, lora_scale, inputs, lora_up=lora_up, lora_down=lora_down)
+    return _run_on_rows(MOE, x, inputs, options, accumulate_grads, fp8_copies, out)

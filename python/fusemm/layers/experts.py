@@ -8,14 +8,16 @@ from ..formats.dtypes import F32, I32, I64, WIDE
 from ..formats.layouts import ROWS, ceil_div
 from ..program.call import MAX_EXTENT, Call
 from ..program.steps import Operand, Route, View
-from .dense import TOKENS, mlp_weights, through_down_projection
+from .dense import TOKENS, TwoProjections, through_down_projection
 from .layer import Input, Layer, Options, Result, Results, Role, Shapes
-from .passes import Pass, Weight
+from .passes import Pass
+from .projection import Projection
 
 # What `Route` makes for each row or choice, and the dtypes.
 _ROUTING = {"sources": I32, "sorted_weights": F32, "places": I32}
 # Gathering costs a weight gradient about 10% on an H200. From this width on, a passing copy of the rows costs less.
 _WIDE_EXPERT = 2048
+_EXPERTS = TwoProjections("E")
 
 
 def _results(shapes: Shapes, options: Options, save: bool) -> Results:
@@ -23,7 +25,7 @@ def _results(shapes: Shapes, options: Options, save: bool) -> Results:
     rows = tokens * top_k
     results = {"y": Result((tokens, options.weight_sizes(shapes, "w_down")[0]))}
     if save:
-        results["pre"] = Result((rows, options.weight_sizes(shapes, "w_up")[0]))
+        results.update(_EXPERTS.saved(shapes, options, rows))
         results["ends"] = Result((shapes["w_up"][0],), I32)
         for name, dtype in _ROUTING.items():
             results[name] = Result((rows,), dtype)
@@ -39,7 +41,7 @@ def _expected_rows(p: Pass, tokens: int, top_k: int) -> int:
     return ceil_div(tokens * top_k * p.groups, total or max(p.groups, top_k))
 
 
-def _inputs(p: Pass) -> tuple[View, View, Weight, Weight]:
+def _inputs(p: Pass) -> tuple[View, View, Projection, Projection]:
     x = p.view("x", (None, None))
     shape = p.call.array("w_up").shape
     if len(shape) != 3 or shape[0] == 0:
@@ -50,7 +52,7 @@ def _inputs(p: Pass) -> tuple[View, View, Weight, Weight]:
     if ids.shape[0] * ids.shape[1] >= MAX_EXTENT:
         p.call.fail("expert_ids", f"must hold fewer than 2^30 choices, got shape {ids.shape[:2]}")
     p.expected_rows = _expected_rows(p, *ids.shape[:2])
-    return x, ids, *mlp_weights(p, x)
+    return x, ids, *_EXPERTS.read(p, x)
 
 
 def _forward(call: Call) -> None:
@@ -59,16 +61,16 @@ def _forward(call: Call) -> None:
     tokens, top_k, _ = ids.shape
     rows = tokens * top_k
     weights = p.view("expert_weights", (tokens, top_k), WIDE)
-    p.declare_results()
+    y = p.declare_results()
     call.allocate("ends", I32, (p.groups,))
     for name, dtype in _ROUTING.items():
         call.allocate(name, dtype, (rows,))
     call.program.steps.append(Route(ids, weights, p.groups, "ends", *_ROUTING))
     hidden = p.temporary("hidden", rows, down.depth)
     results = p.temporary("results", rows, down.width)
-    p.project_and_activate(Operand(x, gather="sources"), rows, up, "bias_up", hidden, scale="sorted_weights")
-    p.project(Operand(hidden), rows, down, "bias_down", results, scale="sorted_weights")
-    p.combine(results, "places", top_k, p.view("y", (tokens, down.width)))
+    up.project_and_activate(Operand(x, gather="sources"), rows, hidden, scale="sorted_weights")
+    down.project(Operand(hidden), rows, results, scale="sorted_weights")
+    p.combine(results, "places", top_k, y)
 
 
 def _passing_rows(p: Pass, name: str, rows: int, width: int) -> View:
@@ -110,20 +112,19 @@ def _backward(call: Call) -> None:
     # Only a GEMM can gather, so an elementwise step over the rows needs their copy too.
     is_wide = down.depth >= _WIDE_EXPERT
     passes_bias = call.has("bias_down") and ("expert_weights" in p.wanted or "bias_down" in p.wanted)
-    scales_outgoing = "w_down" in p.wanted and not p.scales_hidden
+    scales_outgoing = down.is_trained and not p.scales_hidden
     outgoing = _sorted_rows(p, grad, rows, copied=is_wide or passes_bias or scales_outgoing)
-    pre_gradient = through_down_projection(p, outgoing, rows, up, down, "sorted_weights", router_gradient)
+    pre_gradient = through_down_projection(outgoing, rows, up, down, "sorted_weights", router_gradient)
     if passes_bias:
         _through_down_bias(p, outgoing.values, router_gradient)
 
     if router_gradient:
         name = p.gradient("expert_weights")
         p.combine(router_gradient, "places", 1, View(name, call.array(name).dtype, (rows, 1, 1), (1, 1, 0)))
-    if any(half.name in p.wanted for half in up.halves):
-        p.weight_gradients(up, pre_gradient, _sorted_rows(p, x, rows, copied=is_wide))
+    up.weight_gradients(pre_gradient, _sorted_rows(p, x, rows, copied=is_wide) if up.needs_tokens else None)
     if "x" in p.wanted:
         x_rows = _passing_rows(p, "grad.x_rows", rows, x.shape[1])
-        p.input_gradient(pre_gradient, up, x_rows)
+        up.store_input_gradient(pre_gradient, x_rows)
         p.combine(x_rows, "places", top_k, p.view(p.gradient("x"), x.shape[:2]))
 
 
@@ -131,12 +132,10 @@ MOE: Layer = Layer(
     "moe",
     [
         TOKENS,
-        Input("w_up", Role.WEIGHT, "E 2H K", may_be_pair=True),
-        Input("w_down", Role.WEIGHT, "E N H"),
-        Input("bias_up", Role.BIAS, "E 2H"),
-        Input("bias_down", Role.BIAS, "E N"),
+        *_EXPERTS.inputs,
         Input("expert_ids", Role.INDEX, "T C"),
         Input("expert_weights", Role.ROUTER_WEIGHT, "T C"),
+        *_EXPERTS.extras,
     ],
     _results,
     _forward,

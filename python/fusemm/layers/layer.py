@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._typing import Array, GateLayout
 from ..engine.operation import Operation
+from ..engine.overlap import check_separate
 from ..formats.format import Encoding
 from ..program.call import Call
 from .activation import NEUTRAL, Constants
@@ -19,6 +20,8 @@ class Role(Enum):
 
     TOKENS = "tokens"
     WEIGHT = "weight"  # May be quantised, may accumulate its gradient, and gives that gradient its own layout.
+    FP8_COPY = "FP8 copy"  # Of a weight, and always quantised. It stands in for the weight in one product.
+    ADAPTER = "adapter"  # One matrix of a LoRA pair, in any wide dtype.
     BIAS = "bias"
     ROUTER_WEIGHT = "router weight"
     INDEX = "index"
@@ -29,19 +32,20 @@ class Input(NamedTuple):
     """One array argument of a layer.
 
     `axes` has a letter for each: T for tokens, C for a token's choices, E for experts, K for the input's width, H for
-    the width between two projections, and N for the result's. "E?" is there only with `group_ends`, and "2H" is H or,
-    with a gate, twice that. `Options.transposed` swaps the last two axes of a weight.
+    the width between two projections, N for the result's, and R for an adapter's rank. "E?" is there only with
+    `group_ends`, and "2H" is H or, with a gate, twice that. `Options.transposed` swaps the last two axes of a `WEIGHT`.
     """
 
     name: str
     role: Role
     axes: str
     may_be_pair: bool = False  # Of gate and up. The gate then goes by this name, and up by `second_half` of it.
+    is_half: bool = False  # Along N or 2H it has only gate's rows or up's, as that second member has.
 
     @property
     def is_differentiable(self) -> bool:
         """Whether it gets a gradient, unless it is quantised."""
-        return self.role not in (Role.INDEX, Role.GROUP_ENDS)
+        return self.role not in (Role.INDEX, Role.GROUP_ENDS, Role.FP8_COPY)
 
     @property
     def is_operand(self) -> bool:
@@ -83,6 +87,9 @@ class Options(NamedTuple):
     packings: tuple[Packing, ...] = ()
     precision: str | None = None
     total_experts: int = 0  # That the ids range over, if some are held elsewhere.
+    lora_scale: float = 1.0
+    batch_invariant: bool = True
+    exchange: tuple[Any, ...] = ()  # How tokens reach experts that other ranks hold.
 
     def encoding(self, name: str) -> Encoding | None:
         """That of the weight `name`, if it is quantised."""
@@ -142,15 +149,15 @@ class Layer:
         for declared in inputs:
             self.inputs[declared.name] = declared
             if declared.may_be_pair:
-                self.inputs[second_half(declared.name)] = Input(
-                    second_half(declared.name), declared.role, declared.axes
-                )
+                second = second_half(declared.name)
+                self.inputs[second] = Input(second, declared.role, declared.axes, is_half=True)
         self.results = results
         self.forward = Operation(forward)
         self.backward = Operation(backward)
         # Worked out here, since every call asks.
         self.first = next(iter(self.inputs))
         self.weights = self._names(lambda declared: declared.role is Role.WEIGHT)
+        self._projections = sum(not self.inputs[name].is_half for name in self.weights)
         self.group_ends = self._names(lambda declared: declared.role is Role.GROUP_ENDS)
         self.operands = self._names(lambda declared: declared.is_operand)
         self.differentiable = self._names(lambda declared: declared.is_differentiable)
@@ -168,6 +175,13 @@ class Layer:
         """The arrays of `results`. Seeing to torch's dispatch modes is left to the caller, here and below."""
         arguments = {**arrays, "options": options, "save": save}
         return self.forward.runner(arguments, True, False)(arguments, None)
+
+    def run_into(self, arrays: Mapping[str, Array], options: Options, out: Array) -> None:
+        """Writes the result into `out`. Between two projections the tokens are done with, so it may overlap those."""
+        arguments = {**arrays, "out": out, "options": options, "save": False}
+        runner = self.forward.runner(arguments, True, False)
+        check_separate(runner, arguments, "out", exempt=(self.first,) if self._projections > 1 else ())
+        runner(arguments, None)
 
     def run_backward(self, arrays: Mapping[str, Array], options: Options, wanted: tuple[str, ...]) -> dict[str, Array]:
         """`arrays` holds the inputs, what was saved, and "grad". A weight's gradient among them is added to."""

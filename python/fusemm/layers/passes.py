@@ -7,13 +7,12 @@ from typing import Any, NamedTuple, get_args
 from .._typing import GateLayout
 from ..formats.dtypes import F16, F32, I32, WIDE
 from ..formats.layouts import COLUMNS, ROWS
-from ..formula.record import RUN
 from ..formula.values import Value, pair
 from ..program.call import GROUPS, UNUSED_STRIDE, Call, shape_mismatch
-from ..program.epilogue import Epilogue
+from ..program.epilogue import Epilogue, is_wide
 from ..program.quantized import quantized_shape, read_quantized
 from ..program.steps import Combine, Kind, Operand, Problem, View
-from . import activation, fp8
+from . import activation
 from .layer import Layer, Options, gradient_name, second_half
 
 
@@ -24,6 +23,7 @@ class Weight(NamedTuple):
     operand: Operand  # As (N, K, experts).
     factor: float = 1.0  # Multiplies the product.
     second: "Weight | None" = None  # Up, if gate and up are two arrays. The fields above are then the gate's.
+    stored_transposed: bool = False  # Its array is (K, N).
 
     @property
     def halves(self) -> list["Weight"]:
@@ -43,10 +43,6 @@ class Weight(NamedTuple):
     def transposed(self) -> "Weight":
         """As the backward pass multiplies by it."""
         return self._replace(operand=self.operand.transposed())
-
-
-def _is_wide(value: Value) -> bool:
-    return len(value.parts) == 2
 
 
 class Pass:
@@ -71,6 +67,7 @@ class Pass:
         if self.gate_layout not in get_args(GateLayout):
             call.fail("gate_layout", f"must be one of {', '.join(get_args(GateLayout))}; got {self.gate_layout!r}")
         call.program.idle_sms = self.options.idle_sms
+        call.program.batch_invariant = self.options.batch_invariant
         self.groups = 1
         self.ends: str | None = None
         self.expected_rows: int | None = None
@@ -105,17 +102,30 @@ class Pass:
         strides = (down if rows > 1 else UNUSED_STRIDE, across if columns > 1 else 1, between if groups > 1 else 0)
         return View(name, info.dtype, (rows, columns, groups), strides, aligned=info.aligned)
 
-    def temporary(self, name: str, rows: int, columns: int) -> View:
-        """A matrix of the pass's dtype that lives for this pass alone."""
-        self.call.temporary(name, self.dtype, (rows, columns))
-        return self.view(name, (rows, columns))
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The leading axis of a weight, if it has one."""
+        return (self.groups,) if self.ends else ()
 
-    def declare_results(self) -> None:
-        """Allocates what the layer says that its forward pass makes."""
-        shapes = {name: self.call.array(name).shape for name in self.layer.inputs if self.call.has(name)}
-        for name, result in self.layer.results(shapes, self.options, self.call.flag("save")).items():
-            self.call.allocate(name, result.dtype or self.dtype, result.shape)
-            self.call.output(name)
+    def temporary(self, name: str, rows: int, columns: int, dtype: str | None = None) -> View:
+        """A matrix that lives for this pass alone, by default of its dtype."""
+        self.call.temporary(name, dtype or self.dtype, (rows, columns))
+        return self.view(name, (rows, columns), (dtype or self.dtype,))
+
+    def declare_results(self) -> View:
+        """Allocates what the layer says that its forward pass makes. Returns "y", or "out" if that was given."""
+        call = self.call
+        shapes = {name: call.array(name).shape for name in self.layer.inputs if call.has(name)}
+        results = self.layer.results(shapes, self.options, call.flag("save"))
+        shape, dtype = results["y"].shape, results["y"].dtype or self.dtype
+        if call.has("out"):
+            if not call.compact("out", (dtype,), shape).aligned and all(shape):
+                call.fail("out", "must start on a 16-byte aligned address")
+            results = {"out": results["y"]}
+        for name, result in results.items():
+            call.allocate(name, result.dtype or self.dtype, result.shape)
+            call.output(name)
+        return self.view(next(iter(results)), shape, (dtype,))
 
     def weight(self, name: str, depth: int) -> Weight:
         """Reads a weight of any width: plain or quantised, and one array or a pair."""
@@ -133,33 +143,19 @@ class Pass:
 
     def _array_weight(self, name: str, depth: int) -> Weight:
         call = self.call
-        stack = (self.groups,) if self.ends else ()
+        stack = self.stack
         stored_shape = call.array(name).shape
         if len(stored_shape) == 3 and not self.ends:
             call.fail("group_ends", f"is required, as {name} holds {stored_shape[0]} experts")
         encoding = self.options.encoding(name)
-        if self.options.precision and (encoding is None or encoding.format not in fp8.WEIGHT_FORMATS):
-            stored = encoding.format if encoding else call.array(name).dtype
-            call.fail("precision", f"'fp8' needs weights in {' or '.join(fp8.WEIGHT_FORMATS)}, but {name} is {stored}")
         if encoding is not None:
             shape = quantized_shape(call, name, encoding)
             if shape != (*stack, shape[-2], depth) or self.options.transposed:
                 call.fail(name, f"shape mismatch: expected {(*stack, '*', depth)} and not transposed, got {shape}")
             return Weight(name, read_quantized(call, name, encoding), 1 / encoding.norm_const)
         if self.options.transposed:
-            return Weight(name, Operand(self.view(name, (*stack, depth, None)).transposed()))
+            return Weight(name, Operand(self.view(name, (*stack, depth, None)).transposed()), stored_transposed=True)
         return Weight(name, Operand(self.view(name, (*stack, None, depth))))
-
-    def activated_width(self, weight: Weight) -> int:
-        """The width of a projection's result after the activation."""
-        if not self.gated:
-            return weight.width
-        multiple = 2 * RUN if self.gate_layout == "blocks32" else 2
-        if weight.width % multiple:
-            self.call.fail(
-                weight.name, f"shape mismatch: gate and up need N to be a multiple of {multiple}, got {weight.width}"
-            )
-        return weight.width // 2
 
     def _problem(self, rows: int, columns: int, depth: int = 0, ragged: Kind = "ragged_rows") -> Problem:
         kind = ragged if self.ends else "dense"
@@ -186,16 +182,6 @@ class Pass:
             return e, e.acc
         return e, e.acc * e.number("factor", weight.factor)
 
-    def _forward_product(self, a: Operand, rows: int, weight: Weight, wide: bool = False) -> tuple[Epilogue, Value]:
-        """`product`, at the precision that the user asked for."""
-        if self.options.precision and weight.depth:
-            a = fp8.quantized_tokens(self.call, a)
-            first, *others = (
-                half._replace(operand=fp8.with_float32_scales(self.call, half.operand)) for half in weight.halves
-            )
-            weight = first._replace(second=others[0]) if others else first
-        return self.product(a, rows, weight, wide)
-
     def _bias_view(self, name: str, width: int) -> View:
         shape = (self.groups, width) if self.ends else (width,)
         if self.call.array(name).shape != shape:
@@ -215,31 +201,8 @@ class Pass:
     def store(self, e: Epilogue, view: View, value: Value) -> None:
         """Stores a value. In an array that the caller will see, the rows past the last group become zeros."""
         if view.buffer in self.call.program.outputs:
-            e.clear_tail(view)
+            e.clear_tail(view, is_compact=True)
         e.store(view, value)
-
-    def project_and_activate(
-        self, a: Operand, rows: int, weight: Weight, bias: str, target: View, scale: str | None = None
-    ) -> None:
-        """`activation(a @ weight.T + bias)`, times each row's `scale` if `scales_hidden`."""
-        e, z = self._forward_product(a, rows, weight, self.gated)
-        if self.call.has(bias):
-            z = z + self.bias(e, bias, _is_wide(z))
-        if "pre" in self.call.program.outputs:
-            self.store(e, self.view("pre", (rows, weight.width)), z)
-        activated, _ = activation.apply(e, self.options.activation, self.options.constants, z)
-        self.store(e, target, activated * self.per_row(e, scale if self.scales_hidden else None))
-        e.finish()
-
-    def project(self, a: Operand, rows: int, weight: Weight, bias: str, target: View, scale: str | None = None) -> None:
-        """`(a @ weight.T + bias) * scale`, where `a` already carries each row's `scale` if `scales_hidden`."""
-        e, z = self._forward_product(a, rows, weight)
-        if self.call.has(bias):
-            z = z + self.bias(e, bias, _is_wide(z)) * self.per_row(e, scale if self.scales_hidden else None)
-        if not self.scales_hidden:
-            z = z * self.per_row(e, scale)
-        self.store(e, target, z)
-        e.finish()
 
     def gradient(self, name: str, fill: float | None = None) -> str:
         """Allocates the gradient of an input, unless it was given, and returns its name."""
@@ -254,42 +217,8 @@ class Pass:
     def sum_bias_gradient(self, e: Epilogue, name: str, value: Value) -> None:
         """Sums `value` over each group's rows, if the gradient of that bias is wanted."""
         if name in self.wanted:
-            width = e.shape(_is_wide(value))[1]
+            width = e.shape(is_wide(value))[1]
             e.add_column_sums(self._bias_view(self.gradient(name, fill=0), width), value)
-
-    def through_activation(
-        self, e: Epilogue, incoming: Value, weight: Weight, bias: str, scale: Any = 1.0
-    ) -> tuple[list[View], Value]:
-        """Stores the gradient of the saved pre-activation. Returns where, and the activation computed again."""
-        rows, width, _ = e.shape(self.gated)
-        saved = e.load(self.view("pre", (rows, width)), self.gated)
-        activated, slopes = activation.apply(e, self.options.activation, self.options.constants, saved)
-        sides = [incoming * scale * slope for slope in slopes]
-        gradient = e.join(*sides) if self.gated else sides[0]
-        if self.gated and weight.second:
-            targets = self._store_apart(e, sides)
-        else:
-            targets = [self.temporary("grad.pre", rows, width)]
-            e.store(targets[0], gradient)
-        self.sum_bias_gradient(e, bias, gradient)
-        return targets, activated
-
-    def _store_apart(self, e: Epilogue, sides: Sequence[Value]) -> list[View]:
-        targets = [self.temporary(f"grad.pre.{name}", *e.shape()[:2]) for name in ("gate", "up")]
-        for target, side in zip(targets, sides, strict=True):
-            e.store(target, side)
-        return targets
-
-    def by_half(self, outgoing: list[View], weight: Weight) -> list[View]:
-        """The gradient of a projection's result in the pass's dtype, as one array for each of the weight's."""
-        whole = outgoing[0]
-        if len(outgoing) < len(weight.halves):
-            e = self.elementwise(whole.shape[ROWS], weight.width // 2)
-            outgoing = self._store_apart(e, e.split(e.load(whole, wide=True)))
-            e.finish()
-        elif whole.dtype != self.dtype:
-            outgoing = [self.compact_copy(whole, "grad.cast")]
-        return outgoing
 
     def outer(self, left: Operand, right: Operand, rows: int, target: View, accumulate: bool = False) -> None:
         """Each group's `left.T @ right`."""
@@ -306,30 +235,11 @@ class Pass:
         if weight.name not in self.wanted:
             return
         accumulate = self.call.has(gradient_name(weight.name))
-        dtype = F32 if accumulate else self.dtype
-        target = self.view(self.gradient(weight.name), self.call.array(weight.name).shape, (dtype,))
-        if self.options.transposed:
+        stored = self.call.array(weight.name)
+        target = self.view(self.gradient(weight.name), stored.shape, (F32 if accumulate else stored.dtype,))
+        if weight.stored_transposed:
             target = target.transposed()
         self.outer(outgoing, incoming, rows, target, accumulate)
-
-    def weight_gradients(self, weight: Weight, outgoing: Sequence[View], incoming: Operand) -> None:
-        """Those of each of the weight's arrays, from its own part of `outgoing`."""
-        for half, gradient in zip(weight.halves, outgoing, strict=True):
-            self.weight_gradient(half, Operand(gradient), incoming, gradient.shape[ROWS])
-
-    def input_gradient(self, outgoing: Sequence[View], weight: Weight, target: View | None = None) -> None:
-        """`outgoing @ weight`, into `target` or else as the gradient of the tokens. A pair's takes two products."""
-        rows = outgoing[0].shape[ROWS]
-        e, value = self.product(Operand(outgoing[0]), rows, weight.halves[0].transposed())
-        if weight.second:
-            self.call.temporary("grad.by_gate", F32, (rows, weight.depth))
-            by_gate = self.view("grad.by_gate", (rows, weight.depth), (F32,))
-            e.store(by_gate, value)
-            e.finish()
-            e, value = self.product(Operand(outgoing[1]), rows, weight.second.transposed())
-            value = value + e.load(by_gate)
-        self.store(e, target or self.view(self.gradient(self.layer.first), (rows, weight.depth)), value)
-        e.finish()
 
     def combine(self, source: View, places: str, count: int, target: View) -> None:
         """See `Combine`."""

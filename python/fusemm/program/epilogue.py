@@ -76,7 +76,7 @@ class Epilogue:
             rows, _, groups = scale.shape
             by_column = replace(scale, shape=(rows, 1, groups)).transposed()
             varies = by_column.strides[COLUMNS] != 0
-            product = product * self.load(by_column, wide=varies and _is_wide(product))
+            product = product * self.load(by_column, wide=varies and is_wide(product))
         return product
 
     def split(self, wide: Value) -> tuple[Value, Value]:
@@ -170,13 +170,13 @@ class Epilogue:
 
     def masked(self, value: Value) -> Value:
         """Zero outside the problem, for whatever combines neighbouring elements."""
-        inside = Value(*(Node("live", (), part) for part in self._parts(_is_wide(value))))
+        inside = Value(*(Node("live", (), part) for part in self._parts(is_wide(value))))
         return ops.where(inside, value, 0.0)
 
     # Results.
 
     def _emit(self, kind: str, view: View, value: Value) -> None:
-        for part, node in zip(self._parts(_is_wide(value)), value.parts, strict=True):
+        for part, node in zip(self._parts(is_wide(value)), value.parts, strict=True):
             self._results.append((kind, self._name(view), part, node))
 
     def store(self, view: View, value: Value) -> None:
@@ -211,17 +211,17 @@ class Epilogue:
             self.clear_tail(view)
         return view
 
-    def clear_tail(self, view: View) -> None:
-        """Zeroes the rows past the last group of a row-major array that this call allocated."""
+    def clear_tail(self, view: View, is_compact: bool = False) -> None:
+        """Zeroes the rows past the last group of a row-major array that this call allocated, or knows `is_compact`."""
         problem = self.problem
-        if problem.kind != "ragged_rows" or view.buffer not in self.call.program.allocations:
+        if problem.kind != "ragged_rows" or not (is_compact or view.buffer in self.call.program.allocations):
             return
         row_bytes = byte_size(view.dtype, view.shape[COLUMNS])
         ends = None if problem.has_start else problem.ends  # The rows before the first group need clearing too.
         self.call.program.steps.append(Fill(view.buffer, problem.rows, row_bytes, ends=ends, groups=problem.groups))
 
-    def finish(self, *, tf32: bool = False) -> None:
-        """Adds the step to the program."""
+    def finish(self, *, tf32: bool = False, is_addend: bool = False) -> None:
+        """Adds the step to the program. See `FusedStep` for the arguments."""
         step = FusedStep(
             self.problem,
             Formula.record(self._results),
@@ -230,6 +230,8 @@ class Epilogue:
             pairing=self._parts(self._wide_product)[0].pairing,
             tf32=tf32,
             hints=self.call.hints,
+            batch_invariant=self.call.program.batch_invariant,
+            is_addend=is_addend,
         )
         if self._placed:
             a, b = self._placed
@@ -237,7 +239,8 @@ class Epilogue:
         self.call.program.steps.append(step)
 
 
-def _is_wide(value: Value) -> bool:
+def is_wide(value: Value) -> bool:
+    """Whether it holds gate and up."""
     return len(value.parts) == 2
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..formats.dtypes import E8M0, U8
+from ..formats.dtypes import E8M0, U8, WIDE
 from ..formats.format import FORMATS, PART_NAMES, Block, Encoding, Part, Shape
 from ..formats.layouts import ROWS, Halves, Layout
 from .call import MAX_EXTENT, UNUSED_STRIDE, Call, scale_view
@@ -30,6 +30,19 @@ def quantized_shape(call: Call, name: str, encoding: Encoding) -> Shape:
     if max(shape) >= MAX_EXTENT:
         call.fail(name, f"shape mismatch: no axis may reach 2^30, got {shape}")
     return shape
+
+
+def stack_view(call: Call, name: str) -> View:
+    """A weight that is yet to be quantised, of any strides."""
+    info = call.array(name, WIDE)
+    if len(info.shape) not in (2, 3):
+        call.fail(name, f"must be (rows, K) or (experts, rows, K); got shape {info.shape}")
+    if max(info.shape) >= MAX_EXTENT:
+        call.fail(name, f"shape mismatch: no axis may reach 2^30, got {info.shape}")
+    call.use(name)
+    groups, rows, depth = (1, *info.shape)[-3:]
+    between, down, across = (0, *info.strides)[-3:]
+    return View(name, info.dtype, (rows, depth, groups), (down, across, between), aligned=info.aligned)
 
 
 def read_quantized(call: Call, name: str, encoding: Encoding) -> Operand:

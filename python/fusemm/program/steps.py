@@ -101,6 +101,14 @@ class Hints(NamedTuple):
     cluster: tuple[int, int] = (1, 1)
 
 
+class Addend(NamedTuple):
+    """A further product `a @ b.T` of 16-bit operands, which joins the accumulator as more depth."""
+
+    a: Operand
+    b: Operand
+    side: int | None = None  # Of a wide product, if it adds to only one.
+
+
 @dataclass(frozen=True)
 class FusedStep:
     """Evaluates a formula at every element, after the product `a @ b.T` if there is one."""
@@ -114,6 +122,9 @@ class FusedStep:
     pairing: Pairing = "single"  # How the rows of `b` pair up.
     tf32: bool = False  # A GPU may keep only 10 bits of float32 operands, rather than 16.
     hints: Hints = field(default_factory=Hints)
+    batch_invariant: bool = True  # Otherwise a GPU may split the depth, and so round a row by the size of its batch.
+    is_addend: bool = False  # It only stores its product, which the next step that is none adds to its own.
+    addends: tuple[Addend, ...] = ()  # Only a GPU lowering makes them, from such steps.
 
     @property
     def reach(self) -> int:
@@ -200,6 +211,30 @@ class LogitGradient:
 
 
 @dataclass(frozen=True)
+class QuantizeSquares:
+    """Rounds a stack of matrices to "fp8_block" as `quantize` does, into one or more targets of its shape.
+
+    A square block is its own transpose, so a target may have either major.
+    """
+
+    source: View
+    targets: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class ConvertRows:
+    """Rounds a quantised operand to E4M3, under one float32 scale for each row. Its tensor scale is left out.
+
+    That scale is the least power of two, from 2^-126 on, that brings the row within 448. So MX values stay exact, but
+    for those that fall below E4M3's range. A row that is not finite gets a scale of NaN.
+    """
+
+    source: Operand
+    values: View  # Its rows start on 16-byte boundaries.
+    scales: View  # If it has several for a row, they are all the same.
+
+
+@dataclass(frozen=True)
 class Route:
     """Sorts `tokens * top_k` choices by expert, stably. Those of no expert here go last, past the last end."""
 
@@ -235,7 +270,8 @@ class Custom:
     host: Callable[..., None] | None
 
 
-Step = FusedStep | Fill | BlockMax | QuantizeRows | ChooseExperts | LogitGradient | Route | Combine | Custom
+Quantizing = QuantizeRows | QuantizeSquares | ConvertRows
+Step = FusedStep | Fill | BlockMax | Quantizing | ChooseExperts | LogitGradient | Route | Combine | Custom
 
 
 class Buffer(NamedTuple):
@@ -265,5 +301,6 @@ class Program:
     allocations: dict[str, Buffer] = field(default_factory=dict)
     outputs: list[str] = field(default_factory=list)  # Allocated or given.
     idle_sms: int = 0
+    batch_invariant: bool = True  # Of the products that are added from now on.
     positive_scalars: list[str] = field(default_factory=list)
     traits: dict[str, Any] = field(default_factory=dict)  # What a class's samples pin down, per array.

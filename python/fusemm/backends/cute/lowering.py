@@ -6,39 +6,45 @@ from dataclasses import replace
 from typing import Any
 
 from ...formats.dtypes import BF16, I32, byte_size
-from ...formats.layouts import round_up
+from ...formats.layouts import COLUMNS, round_up
 from ...program.steps import (
     BlockMax,
     ChooseExperts,
     Combine,
+    ConvertRows,
     Custom,
     Fill,
     FusedStep,
     LogitGradient,
     Operand,
     QuantizeRows,
+    QuantizeSquares,
     Route,
     Step,
     View,
 )
 from ...runtime.targets import HOPPER, PORTABLE, Target
 from . import mainloops
-from .core.arguments import BlockArgs, Float, OperandArgs, OrderArgs, ProblemArgs, TensorArgs, TileArgs
+from .core.arguments import AddendArgs, BlockArgs, Float, OperandArgs, OrderArgs, ProblemArgs, TensorArgs, TileArgs
 from .core.constants import PIECE_BYTES
 from .core.kernel import Baseline, SelfLaunching
 from .core.launch import Launch
 from .core.order import Order, most_workers
 from .epilogue.plan import EpiloguePlan
 from .operands.copies import OperandPlan
-from .operands.product import Chosen, Product
+from .operands.product import AddendPlan, Chosen, Product
+from .rewriting.addends import with_addends_merged
+from .rewriting.split_depth import with_depths_split
 from .sm90 import plan as sm90
 from .small import sums
 from .small.block_max import launch_block_max
 from .small.combine import launch_combine
+from .small.convert_rows import launch_convert
 from .small.elementwise import Elementwise
 from .small.expand import launch_expand
 from .small.fill import launch_fill
 from .small.quantize_rows import launch_quantize, merged
+from .small.quantize_squares import launch_squares
 from .small.router import launch_choice, launch_logit_gradient
 from .small.routing import launch_sort
 from .spec import Choice
@@ -77,7 +83,8 @@ class Lowering:
         self._idle_clusters = idle_clusters
         self._reserves_sms = target.reserves_sms or idle_clusters > 0
         self._prefer = prefer or always(None)
-        remaining = deque(steps)
+        steps = with_depths_split(steps, target.sm_count, self._new_scratch)
+        remaining = deque(with_addends_merged(steps) if target.mainloop == HOPPER else steps)
         while remaining:
             step = remaining.popleft()
             if remaining and self._lower_together(step, remaining[0]):
@@ -113,6 +120,10 @@ class Lowering:
             self._add(launch_combine(step))
         elif isinstance(step, QuantizeRows):
             self._add(launch_quantize(step))
+        elif isinstance(step, QuantizeSquares):
+            self._add(launch_squares(step))
+        elif isinstance(step, ConvertRows):
+            self._add(launch_convert(step))
         elif isinstance(step, BlockMax):
             self._add(launch_block_max(step))
         elif not (step.problem.rows and step.problem.columns and step.problem.groups):
@@ -159,10 +170,16 @@ class Lowering:
         kernel, product, order = chosen
         a = self._operand_args(product, product.a)
         b = self._operand_args(product, product.b)
+        addends = {str(number): self._addend_args(product, plan) for number, plan in enumerate(product.addends)}
         workers = max(self.target.clusters_at_once(kernel.footprint.blocks) - self._idle_clusters, 1)
         if not self._reserves_sms:  # More blocks than that would spread over every SM.
             workers *= kernel.footprint.blocks_per_sm
-        self._over_tiles(product.step, kernel, self._order_args(order, mainloop, a), workers, a, b, mainloop)
+        order_args = self._order_args(order, mainloop, a)
+        self._over_tiles(product.step, kernel, order_args, workers, mainloop, a=a, b=b, addends=addends)
+
+    def _addend_args(self, product: Product, plan: AddendPlan) -> AddendArgs:
+        a, b = (self._operand_args(product, operand) for operand in (plan.a, plan.b))
+        return AddendArgs(a, b, depth=plan.a.operand.values.shape[COLUMNS])
 
     def _operand_args(self, product: Product, plan: OperandPlan) -> OperandArgs:
         if plan.operand.second_half:
@@ -202,14 +219,7 @@ class Lowering:
         return OrderArgs(order.band, admits_next, order.dynamic, counter)
 
     def _over_tiles(
-        self,
-        step: FusedStep,
-        kernel: Any,
-        order: OrderArgs,
-        workers: int,
-        a: OperandArgs | None = None,
-        b: OperandArgs | None = None,
-        mainloop: str | None = None,
+        self, step: FusedStep, kernel: Any, order: OrderArgs, workers: int, mainloop: str | None = None, **operands: Any
     ) -> None:
         """Launches a kernel that runs the step's formula, and then whatever finishes its sums."""
         problem = step.problem
@@ -228,8 +238,7 @@ class Lowering:
                 problem.has_start,
                 problem.ends,
             ),
-            a=a,
-            b=b,
+            **operands,
             order=order,
             blocks=tile.blocks * min(workers, most_workers(problem, step.reach, tile)),
             tensors={name: _tensor_args(view) for name, view in views.items()},

@@ -20,10 +20,14 @@ class Blocks(NamedTuple):
     dtype: str
     layout: Layout
     varies: bool = True  # Along the depth.
+    groups_share_rows: bool = False  # Of atoms: the groups are slices of one matrix's depth.
 
     @classmethod
     def of(cls, view: View | None) -> "Blocks | None":
-        return cls(view.dtype, view.layout, view.strides[COLUMNS] != 0) if view else None
+        if view is None:
+            return None
+        down, across, between = view.strides
+        return cls(view.dtype, view.layout, across != 0, isinstance(view.layout, Atoms) and 0 < between < down)
 
     @property
     def block(self) -> int:
@@ -60,6 +64,14 @@ class OperandSpec:
         return LINE_BYTES * 8 // self.bits
 
 
+class AddendSpec(NamedTuple):
+    """See `Addend`."""
+
+    a: OperandSpec
+    b: OperandSpec
+    side: int | None
+
+
 @dataclass(frozen=True)
 class GemmSpec:
     kind: Kind
@@ -68,6 +80,12 @@ class GemmSpec:
     pairing: Pairing
     epilogue: EpiloguePlan
     two_planes: bool = False  # Each operand is the sum of a high and a low plane; all products but low x low are taken.
+    addends: tuple[AddendSpec, ...] = ()
+
+    @property
+    def weights(self) -> list[OperandSpec]:
+        """Every B."""
+        return [self.b, *(addend.b for addend in self.addends)]
 
     @property
     def gathers(self) -> bool:
@@ -98,11 +116,11 @@ class TileShape(NamedTuple):
             return side * self.n // (2 * RUN) + run
         return run
 
-    def unsupported_reason(self, b: OperandSpec) -> str | None:
+    def unsupported_reason(self, *weights: OperandSpec) -> str | None:
         if self.columns % RUN or self.n > 256:
             return "the tile is not made of whole runs"
         adjacent_rows = self.columns if self.pairing == "halves" else self.n
-        if not b.depth_major and adjacent_rows % PANEL:
+        if adjacent_rows % PANEL and not all(b.depth_major for b in weights):
             return f"an N-major operand comes in panels of {PANEL} columns"
         return None
 

@@ -5,21 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from ...formats.dtypes import E4M3, F32, FLOAT32_TINY, I32, LARGEST
-from ...formats.layouts import FP8_BLOCK
+from ...formats.dtypes import F32, I32
 from ...program.steps import (
     BlockMax,
     ChooseExperts,
     Combine,
+    ConvertRows,
     Custom,
     Fill,
     FusedStep,
     LogitGradient,
     Program,
     QuantizeRows,
+    QuantizeSquares,
     Route,
     View,
 )
+from . import fp8
 from .fused import run_fused
 from .memory import Memory, Rows
 from .router import choose_experts, logit_gradient
@@ -40,7 +42,11 @@ def run(program: Program, addresses: Mapping[str, int], scalars: Mapping[str, fl
             elif isinstance(step, BlockMax):
                 _block_max(step, memory)
             elif isinstance(step, QuantizeRows):
-                _quantize_rows(step, memory)
+                fp8.quantize_rows(step, memory)
+            elif isinstance(step, QuantizeSquares):
+                fp8.quantize_squares(step, memory)
+            elif isinstance(step, ConvertRows):
+                fp8.convert_rows(step, memory)
             elif isinstance(step, ChooseExperts):
                 choose_experts(step, memory)
             elif isinstance(step, LogitGradient):
@@ -60,6 +66,8 @@ def _check_pointers(program: Program, memory: Memory) -> None:
         if isinstance(step, FusedStep):
             views += step.views.values()
             views += step.b.parts.values() if step.b else ()
+        elif isinstance(step, ConvertRows):
+            views += step.source.parts.values()
     for view in views:
         if view.indirect:
             addresses = memory.flat(view.buffer, "uint64", view.shape[2])
@@ -92,18 +100,6 @@ def _block_max(step: BlockMax, memory: Memory) -> None:
         else:
             largest = np.zeros(target.shape[:2], F32)
         memory.write(target, Rows.all_of(target, group), None, largest)
-
-
-def _quantize_rows(step: QuantizeRows, memory: Memory) -> None:
-    source = memory.read(step.source, Rows.all_of(step.source))
-    if not source.size:
-        return
-    depth = source.shape[1]
-    largest = np.maximum.reduceat(np.abs(source), np.arange(0, depth, FP8_BLOCK), axis=1)
-    scales = np.maximum(largest * np.float32(1 / LARGEST[E4M3]), np.float32(FLOAT32_TINY))
-    scales = scales.repeat(FP8_BLOCK, axis=1)[:, :depth]
-    memory.write(step.values, Rows.all_of(step.values), None, source * (1 / scales))
-    memory.write(step.scales, Rows.all_of(step.scales), None, scales)
 
 
 def _route(step: Route, memory: Memory) -> None:

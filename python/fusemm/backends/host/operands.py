@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...formats import codec
-from ...formats.dtypes import F64, HALF, I32, WIDE
+from ...formats.dtypes import F32, F64, HALF, I32, WIDE
 from ...program.steps import Operand, View
 from .memory import Memory, Rows
 
@@ -15,6 +15,15 @@ def poison(view: View, rows: Rows) -> float:
 
 def read_rows(operand: Operand, other: Operand, memory: Memory, rows: Rows) -> np.ndarray:
     """Those rows of an operand, in float64. `other` is the operand that it is multiplied with."""
+    rounds = _rounds(operand)
+    matrix = decode_rows(operand, memory, rows, F32 if rounds else F64)
+    if rounds and other.values.dtype in HALF:
+        matrix = matrix.astype(other.values.dtype)
+    return matrix.astype(F64, copy=False)
+
+
+def decode_rows(operand: Operand, memory: Memory, rows: Rows, dtype: str) -> np.ndarray:
+    """Those rows of an operand, with its scales applied in that dtype."""
     chosen: slice | np.ndarray = slice(None)
     if operand.gather:
         chosen = memory.flat(operand.gather, I32, rows.stop)[rows.start :]
@@ -28,15 +37,11 @@ def read_rows(operand: Operand, other: Operand, memory: Memory, rows: Rows) -> n
         matrix -= read(operand.zero_points)
     elif operand.zero_point:
         matrix -= operand.zero_point
-    rounds = _rounds(operand)
-    if not rounds:
-        matrix = matrix.astype(F64)
+    matrix = matrix.astype(dtype, copy=False)
     for scale in (operand.scales, operand.tensor_scale):
         if scale:
             matrix *= read(scale) * poison(scale, rows)
-    if rounds and other.values.dtype in HALF:
-        matrix = matrix.astype(other.values.dtype)
-    return matrix.astype(F64, copy=False)
+    return matrix
 
 
 def read_group(operand: Operand, other: Operand, memory: Memory, group: int) -> np.ndarray:

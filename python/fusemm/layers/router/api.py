@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 from ..._typing import Array, ArrayT
 from ...program.steps import RouterRule
 from ...tensor_adapter import is_jax_array, is_torch_tensor
-from ..api import _as_matrix, _with_leading_axes
+from ..leading_axes import as_matrix, with_leading_axes
 from .passes import run_forward
 
 ScoreName = Literal["softmax", "sigmoid"]
@@ -78,7 +78,7 @@ def route(
         ([[0.5, 0.5]], [[1, 3]])
     """
     rule = _rule(top_k, score, normalize, groups, top_groups, scale)
-    rows = _as_matrix("logits", logits)
+    rows = as_matrix("logits", logits)
     arrays = {"logits": rows} if bias is None else {"logits": rows, "bias": bias}
     if is_torch_tensor(rows):
         import fusemm.layers.router.torch_ops as torch_ops  # A relative import takes three times as long.
@@ -90,4 +90,4 @@ def route(
         weights, ids = differentiable(arrays, rule)
     else:
         weights, ids = run_forward(arrays, rule)
-    return _with_leading_axes(weights, logits, rows), _with_leading_axes(ids, logits, rows)
+    return with_leading_axes(weights, logits, rows), with_leading_axes(ids, logits, rows)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from numbers import Integral
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
+from ....formats.dtypes import BITS
 from ....formats.layouts import ATOM_BYTES, Atoms
 from ....program.steps import View
 
@@ -31,6 +32,29 @@ class ProblemArgs:
     depth: Size
     has_start: Size
     ends: Address = None
+
+
+@dataclass(frozen=True)
+class StackArgs:
+    """Matrices of plain strides."""
+
+    address: Address
+    rows: Size
+    columns: Size
+    groups: Size
+    row_stride: Size
+    column_stride: Size
+    group_stride: Size
+
+    @classmethod
+    def of(cls, view: View) -> "StackArgs":
+        return cls(view.buffer, *view.shape, *view.strides)
+
+    def offset(self, row: Size, column: Size, group: Size) -> Size:
+        return row * self.row_stride + column * self.column_stride + group * self.group_stride
+
+    def place(self, row: Size, column: Size, group: Size, dtype: str) -> Address:
+        return self.address + self.offset(row, column, group) * (BITS[dtype] // 8)
 
 
 @dataclass(frozen=True)
@@ -69,6 +93,17 @@ class OperandArgs:
 
 
 @dataclass(frozen=True)
+class AddendArgs:
+    a: OperandArgs
+    b: OperandArgs
+    depth: Size
+
+    @property
+    def operands(self) -> tuple[OperandArgs, OperandArgs]:
+        return self.a, self.b
+
+
+@dataclass(frozen=True)
 class OrderArgs:
     """How tiles are dealt. Only a mainloop that can use one of the optional fields is given it."""
 
@@ -97,6 +132,7 @@ class TileArgs:
     problem: ProblemArgs
     a: OperandArgs | None = None
     b: OperandArgs | None = None
+    addends: Mapping[str, AddendArgs] = field(default_factory=dict)  # By their number.
     order: OrderArgs
     blocks: Size
     tensors: Mapping[str, TensorArgs]

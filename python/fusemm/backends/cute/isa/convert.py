@@ -27,6 +27,11 @@ def absolute(x: Scalar) -> Scalar:
     return ptx("abs.f32 $0, $1;", x, out=Float32, pure=True)
 
 
+def magnitude_bits(x: Scalar) -> Scalar:
+    """As integers, magnitudes keep their order, and NaN lies above them all."""
+    return as_bits(x) & 0x7FFFFFFF
+
+
 def encode(x: Scalar, dtype: str) -> Scalar:
     if dtype == F32:
         return as_bits(x)
@@ -87,6 +92,13 @@ def decode_pair(codes: Scalar, dtype: str, half: int = 0) -> Any:
         codes = ptx(text, codes, out=Int32, pure=True)
     text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
     return ptx(text, codes, out=(Float32, Float32), pure=True)
+
+
+def decode_words(words: list[Scalar], dtype: str, count: int) -> list[Scalar]:
+    """`count` wide numbers, from registers that hold one each or two each."""
+    if len(words) == count:
+        return [decode(word, dtype) for word in words]
+    return [value for word in words for value in decode_pair(word, dtype)]
 
 
 def recode_pair(codes: Scalar, dtype: str, wanted: str, half: int = 0) -> Scalar:

@@ -132,7 +132,8 @@ def load_vector(address: Scalar, live: Scalar = True) -> list[Scalar]:
 
 
 def store_vector(address: Scalar, words: Sequence[Scalar], live: Scalar = True) -> None:
-    ptx(guarded(f"st.global.v4.b32 [$0], {registers(1, 4)};", 5), address, *words, live)
+    count = len(words)
+    ptx(guarded(f"st.global.v{count}.b32 [$0], {registers(1, count)};", count + 1), address, *words, live)
 
 
 def raise_maximum(address: Scalar, magnitude: Scalar) -> None:

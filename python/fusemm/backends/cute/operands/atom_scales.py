@@ -32,7 +32,7 @@ def _scale_args(args: TileArgs) -> BlockArgs:
 
 
 def _lines_apart(scales: BlockArgs) -> Scalar:
-    """A line of atoms holds 128 rows, and the groups' lines follow each other."""
+    """A line of atoms holds 128 rows, and the groups' lines follow each other, unless the groups share them."""
     return scales.group_stride // scales.row_stride
 
 
@@ -80,7 +80,10 @@ class AtomLoader:
 
         def issue(shared: Scalar, depth: Scalar, barrier: Scalar) -> None:
             for number, line in enumerate(lines):
-                corner = (0, quotient(depth, ATOM_BLOCKS * self.scales.block), line, *outer)
+                atom = quotient(depth, ATOM_BLOCKS * self.scales.block)
+                if self.scales.groups_share_rows:
+                    atom = atom + tile.group * quotient(scales.group_stride, ATOM_BYTES)
+                corner = (0, atom, line, *outer)
                 self._box.copy(args.maps[self], corner, shared + number * self._deep * ATOM_BYTES, barrier)
 
         return issue

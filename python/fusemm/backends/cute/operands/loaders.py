@@ -58,6 +58,8 @@ class Loader(ABC):
     second_half: bool = False  # It loads the second of two arrays.
     ragged: int | None = None  # The axis, of (rows, depth), along which all past a group's end must read as zero.
     low_plane: bool = False
+    addend: str | None = None  # It loads an operand of the addend with that number.
+    blank: bool = False  # It brings zeros: by TMA, from beyond the operand.
     line_bytes: int = LINE_BYTES
     sharers: int = 1  # Blocks, for TMA.
     threads: int = 0  # For `cp.async`.
@@ -80,7 +82,7 @@ class Loader(ABC):
         """For the tile whose first row in this operand is `first`."""
 
     def _operand(self, args: TileArgs) -> OperandArgs:
-        a, b = args.operands
+        a, b = args.operands if self.addend is None else args.addends[self.addend].operands
         if self.second_half:
             assert b.second_half
             return b.second_half
@@ -139,7 +141,7 @@ class TmaLoader(Loader):
     def tensor_maps(self, args: TileArgs) -> TensorMaps:
         operand = self._operand(args)
         stride = self._stored(operand.line_stride)
-        depth = args.problem.depth
+        depth = args.problem.depth if self.addend is None else args.addends[self.addend].depth
         extents = [self._stored(depth), operand.rows] if self.spec.depth_major else [operand.rows, depth]
         if self.ragged is not None:
             # Line i of a group that ends at e has the coordinates (FAR - e + i, FAR, e). That is out of bounds, and
@@ -159,6 +161,8 @@ class TmaLoader(Loader):
 
     def begin(self, args: TileArgs, tile: Tile, first: Scalar, sharing: Sharing) -> Issue:
         depth_start = Int32(0)
+        if self.blank:
+            first = Int32(_FAR)
         if self.ragged == ROWS:
             live = least(tile.row_end - first, self.extent)
             first, outer = _FAR - live, [Int32(_FAR), first + live]
@@ -274,12 +278,14 @@ class PackedLoader(Loader):
         return issue
 
 
-def read_strip(stage: Scalar, spec: OperandSpec, row: Scalar, step: int, row_bit: int) -> list[Scalar]:
+def read_strip(
+    stage: Scalar, spec: OperandSpec, row: Scalar, step: Scalar, row_bit: int, line_bytes: int = LINE_BYTES
+) -> list[Scalar]:
     """16 rows by 16 of depth. `row_bit` of the lane picks the lower eight rows, and its neighbour the further depth."""
     lane = isa.lane_index()
     lower, further = ((lane & bit) * 8 // bit for bit in (row_bit, row_bit ^ 24))
     if spec.depth_major:
-        offset = (row + lower + (lane & 7)) * LINE_BYTES + (STEP * step + further) * 2
+        offset = (row + lower + (lane & 7)) * line_bytes + (STEP * step + further) * 2
     else:
         offset = (row >> 6) * PANEL_BYTES + (STEP * step + further + (lane & 7)) * LINE_BYTES + ((row & 63) + lower) * 2
-    return isa.load_matrices(stage + isa.swizzled(offset, LINE_BYTES), transposed=not spec.depth_major)
+    return isa.load_matrices(stage + isa.swizzled(offset, line_bytes), transposed=not spec.depth_major)

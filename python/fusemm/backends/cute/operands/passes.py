@@ -38,8 +38,6 @@ def make_passes(spec: GemmSpec, shape: TileShape, make_a: MakeLoader, make_b: Ma
     low_b = [replace(loader, low_plane=True) for loader in b_loaders]
     # The small products come first, so that they are not lost in the sum.
     return [(low_a, *b_loaders), (a, *low_b), (a, *b_loaders)]
-    # The small products come first, so that they are not lost in the sum.
-    return [(replace(a, low_plane=True), b), (a, replace(b, low_plane=True)), (a, b)]
 
 
 def tensor_maps(passes: Sequence[Pass], args: TileArgs) -> TensorMaps:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from ....formats.dtypes import BF16, F32, FP8, HALF
 from ....formats.layouts import COLUMNS, FP8_BLOCK, ROWS, Layout
 from ....formula.record import RUN
-from ....program.steps import FusedStep, Operand
+from ....program.steps import Addend, FusedStep, Operand
 from ..core.order import Order, rows_per_group
 from ..epilogue.plan import EpiloguePlan
-from ..spec import GemmSpec
+from ..spec import AddendSpec, GemmSpec
 from .copies import OperandPlan
 
 _MOST_DECODE_ROWS = 256  # In a group.
@@ -39,11 +39,29 @@ def _has_fp8_blocks(step: FusedStep) -> bool:
     return second_half_starts_on_run and all(rows_per_scale(half) == FP8_BLOCK for half in halves)
 
 
+class AddendPlan(NamedTuple):
+    a: OperandPlan
+    b: OperandPlan
+    side: int | None
+
+    @classmethod
+    def of(cls, addend: Addend, step: FusedStep, depth_major: bool = False) -> "AddendPlan":
+        dtype = addend.a.values.dtype
+        b_is_cut = depth_major or (addend.side is None and _second_half_is_unaligned(step))
+        a = OperandPlan.plain(addend.a, step.problem, dtype, rows_are_cut=True, whole_pieces=False)
+        return cls(a, OperandPlan.plain(addend.b, step.problem, dtype, b_is_cut, whole_pieces=False), addend.side)
+
+
+def _second_half_is_unaligned(step: FusedStep) -> bool:
+    return step.pairing == "halves" and step.problem.columns % 8 != 0
+
+
 class Product(NamedTuple):
     step: FusedStep
     a: OperandPlan
     b: OperandPlan
     two_planes: bool = False
+    addends: tuple[AddendPlan, ...] = ()
 
     @classmethod
     def plain(cls, step: FusedStep, *, has_tma: bool, scales_sums: bool = False) -> "Product":
@@ -67,15 +85,18 @@ class Product(NamedTuple):
 
         # TMA boxes start on 16-byte boundaries, so an axis that is cut anywhere cannot be the contiguous one.
         a_is_cut = step.problem.kind == "ragged_rows"
-        b_is_cut = step.pairing == "halves" and step.problem.columns % 8 != 0 and not b.second_half
-        return cls(step, plan(a, a_is_cut), plan(b, b_is_cut), two_planes)
+        b_is_cut = _second_half_is_unaligned(step) and not b.second_half
+        addends = tuple(AddendPlan.of(addend, step) for addend in step.addends)
+        return cls(step, plan(a, a_is_cut), plan(b, b_is_cut), two_planes, addends)
 
     def decoding(self) -> "Product | None":
         """The same with quantised weights read at their stored size, if a decoder can do that beside these tokens."""
         if self.step.problem.kind == "ragged_depth" or self.two_planes or self.a.dtype not in HALF:
             return None
         weights = OperandPlan.decoded(self.b.operand)
-        return self._replace(b=weights) if weights else None
+        # An addend's weights take the place of these in a stage, whose lines may be too short for the other major.
+        addends = tuple(AddendPlan.of(addend, self.step, depth_major=True) for addend in self.step.addends)
+        return self._replace(b=weights, addends=addends) if weights else None
 
     @property
     def must_decode(self) -> bool:
@@ -83,7 +104,9 @@ class Product(NamedTuple):
         return rows_per_group(self.step.problem) <= _MOST_DECODE_ROWS and self.decoding() is not None
 
     def spec(self, epilogue: EpiloguePlan) -> GemmSpec:
-        return GemmSpec(self.step.problem.kind, self.a.spec, self.b.spec, self.step.pairing, epilogue, self.two_planes)
+        step = self.step
+        addends = tuple(AddendSpec(addend.a.spec, addend.b.spec, addend.side) for addend in self.addends)
+        return GemmSpec(step.problem.kind, self.a.spec, self.b.spec, step.pairing, epilogue, self.two_planes, addends)
 
 
 class Chosen(NamedTuple):

@@ -28,6 +28,7 @@ from ..operands.loaders import Sharing
 from ..operands.passes import Pass, begin_pass, stages_per_pass, tensor_maps
 from ..spec import GemmSpec
 from .config import Config
+from .k_loops.addends import addend_passes, with_addend_stages
 from .k_loops.protocol import CONSUMER_THREADS, PRODUCER_THREADS, TURN_BARRIER, Consumer, KLoop, StageCopy, passes_of
 
 _PRODUCER_WARPS = PRODUCER_THREADS // isa.WARP
@@ -67,7 +68,8 @@ class HopperGemm:
         return Footprint(shape.m, shape.columns, self.k_loop.epilogue_columns, tiles=cluster, blocks=cluster)
 
     def prepare(self, args: TileArgs) -> tuple[Geometry, TensorMaps]:
-        maps = tensor_maps(passes_of(self.k_loop), args)
+        addends = [addend.loaders for addend in addend_passes(self.k_loop)]
+        maps = tensor_maps([*passes_of(self.k_loop), *addends], args)
         maps |= subtile_maps("load", self.spec.epilogue, args)
         maps |= subtile_maps("store", self.spec.epilogue, args)
         maps |= self.k_loop.tensor_maps(args)
@@ -111,10 +113,12 @@ class HopperGemm:
         values = begin_pass(self.k_loop.shape, loaders, args, work.tile, a_sharing, b_sharing)
         return self.k_loop.copies(args, work.tile, values)
 
-    def _fill_stage(self, copies: list[StageCopy], stages: Stages, step: Scalar, warp: Scalar) -> None:
+    def _fill_stage(self, copies: list[StageCopy], stages: Stages, step: Scalar, warp: Scalar, depth: int = 0) -> None:
+        """That of number `step` in its pass, whose stages have the tile's depth unless they have this one."""
+
         def start(copy: StageCopy) -> None:
             target = shared_base() + stages.index.get() * copy.between_stages + copy.offset
-            copy.start(target, step * self.k_loop.shape.depth + copy.depth, stages.full)
+            copy.start(target, step * (depth or self.k_loop.shape.depth) + copy.depth, stages.full)
 
         by_tma = [copy for copy in copies if copy.tma_bytes]
         by_threads = [copy for copy in copies if not copy.tma_bytes]
@@ -129,6 +133,14 @@ class HopperGemm:
             stages.arrive_after_copies()
         stages.advance()
 
+    def _fill_addends(self, args: TileArgs, tile: Tile, stages: Stages, warp: Scalar) -> None:
+        between = self.k_loop.memory.layout.operand_bytes
+        for addend in addend_passes(self.k_loop):
+            values = begin_pass(self.k_loop.shape, addend.loaders, args, tile)
+            copies = [StageCopy(start, loader.offset, between, loader.tma_bytes) for loader, start in values]
+            for step in loop(0, addend.stage_count(args)):
+                self._fill_stage(copies, stages, step, warp, addend.stage_depth)
+
     def _produce(self, args: TileArgs, queue: TileQueue, counter: TileCounter, stages: Stages, warp: Scalar) -> None:
         config = self.config
         shape = self.k_loop.shape
@@ -139,6 +151,7 @@ class HopperGemm:
         )
         for work in scheduler.assignments(quotient(block, config.cluster), counter.after, block & (config.cluster - 1)):
             queue.publish(work.tile._replace(row_end=select(work.exists, work.tile.row_end, 0)))
+            self._fill_addends(args, work.tile, stages, warp)
             for loaders in passes:
                 copies = self._copies(args, loaders, work)
                 count = stages_per_pass(shape, work.tile)
@@ -173,7 +186,8 @@ class HopperGemm:
                 if mine:
                     self._work(consumer, tile)
                 else:
-                    stages.skip(stages_per_pass(k_loop.shape, tile) * len(passes_of(k_loop)))
+                    own_stages = stages_per_pass(k_loop.shape, tile) * len(passes_of(k_loop))
+                    stages.skip(with_addend_stages(own_stages, k_loop, args))
         if borrowed:
             borrowed.give_back()
         driver.close()

@@ -5,35 +5,16 @@ from dataclasses import dataclass
 from cutlass import Int32, Int64
 
 from ....formats.dtypes import BITS, F32
-from ....program.steps import BlockMax, View
-from ..core.arguments import Address, Size
+from ....program.steps import BlockMax
+from ..core.arguments import Size, StackArgs
 from ..core.launch import Launch
 from ..isa import convert
 from ..isa import instructions as isa
-from ..isa.dsl import Scalar, Var, as_bits, greatest, least, loop, when
+from ..isa.dsl import Var, greatest, least, loop, when
 from ..isa.instructions import WARP
 from .flat import Flat, blocks_for, global_thread
 
 _IN_FLIGHT = 4  # Loads that each thread issues before it uses the first.
-
-
-@dataclass(frozen=True)
-class StackArgs:
-    address: Address
-    rows: Size
-    columns: Size
-    groups: Size
-    row_stride: Size
-    column_stride: Size
-    group_stride: Size
-
-    @classmethod
-    def of(cls, view: View) -> "StackArgs":
-        return cls(view.buffer, *view.shape, *view.strides)
-
-    def place(self, row: Scalar, column: Scalar, group: Scalar, dtype: str) -> Scalar:
-        offset = row * self.row_stride + column * self.column_stride + group * self.group_stride
-        return self.address + offset * (BITS[dtype] // 8)
 
 
 @dataclass(frozen=True)
@@ -47,7 +28,7 @@ class BlockMaxArgs:
 
 @dataclass(frozen=True)
 class FindBlockMax(Flat):
-    """A warp takes each block. As integers, magnitudes keep their order, and NaN lies above them all."""
+    """A warp takes each block."""
 
     source_dtype: str
 
@@ -76,7 +57,7 @@ class FindBlockMax(Flat):
                         place = source.place(Int64(row), Int64(column), group, self.source_dtype)
                         codes.append(isa.load(place, BITS[self.source_dtype], live=column < column_end))
                     for code in codes:
-                        magnitude = as_bits(convert.decode(code, self.source_dtype)) & 0x7FFFFFFF
+                        magnitude = convert.magnitude_bits(convert.decode(code, self.source_dtype))
                         largest.set(greatest(largest.get(), magnitude))
             found = isa.warp_reduce("max", largest.get())
             isa.store(target.place(down, across, group, F32), found, live=isa.lane_index() == 0)

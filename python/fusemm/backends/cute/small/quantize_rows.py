@@ -53,7 +53,7 @@ class QuantizeBlocks(Flat):
         for distance in (1, 2, 4):
             largest = larger(largest, isa.shuffle(largest, distance, "bfly"))
         scale, inverse = fp8_blocks.scale_and_inverse(largest)
-        words = [fp8_blocks.encode_four(values[first : first + 4], inverse) for first in range(0, _ELEMENTS, 4)]
+        words = fp8_blocks.encode_words(values, inverse)
         isa.store_vector(
             args.values + row * args.values_row_stride + column, words, (row < args.rows) & (column < args.columns)
         )
@@ -70,9 +70,7 @@ class QuantizeBlocks(Flat):
             address = args.source + (row * args.source_row_stride + column * column_stride) * size
             live = (row < args.rows) & (column < args.columns)
             words += isa.load_vector(address, live) if self.in_vectors else [isa.load(address, 8 * size, live)]
-        if len(words) == _ELEMENTS:
-            return [convert.decode(word, self.dtype) for word in words]
-        return [value for word in words for value in convert.decode_pair(word, self.dtype)]
+        return convert.decode_words(words, self.dtype, _ELEMENTS)
 
 
 def launch_quantize(step: QuantizeRows) -> Launch:

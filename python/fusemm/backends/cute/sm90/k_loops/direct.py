@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from .....formats.layouts import FP8_BLOCK
@@ -20,9 +20,10 @@ from ...operands.descriptors import descriptor
 from ...operands.loaders import Issue, Loader
 from ...operands.passes import stages_per_pass
 from ...operands.shared_memory import SharedMemory, StageLayout
-from ...spec import GemmSpec, TileShape
+from ...spec import AddendSpec, GemmSpec, TileShape
 from .. import wgmma
 from ..config import Config
+from .addends import consume_addends
 from .protocol import Consumer, StageCopy, Strips, live_mmas, passes_of
 
 Accumulators = list[list[Var]]  # For each of a warpgroup's MMAs.
@@ -36,9 +37,11 @@ _LONGEST_UNROLLED_PAIRS = 110  # Where columns pair up there are half as many ru
 class StageMmas:
     """Issues one warpgroup's MMAs on whichever stage is current."""
 
-    def __init__(self, k_loop: "Direct", consumer: Consumer, mma_rows: Sequence[Scalar]) -> None:
+    def __init__(
+        self, k_loop: "Direct", spec: GemmSpec | AddendSpec, consumer: Consumer, mma_rows: Sequence[Scalar]
+    ) -> None:
         self.rows = mma_rows
-        self._spec = k_loop.spec
+        self._spec = spec
         self._stages = consumer.stages
         self._stage_units = k_loop.memory.layout.operand_bytes >> 4
         first_row = mma_rows[0] if mma_rows else 0
@@ -99,6 +102,8 @@ class Direct(ABC):
             return "the tile is not made of whole MMAs"
         if config.lends and config.pingpong:
             return "only warpgroups that share a tile can borrow a stage"
+        if config.lends and self.spec.addends:
+            return "the addends' stages could wait for the one that is lent"
         unrolls = not epilogue.heavy or (self.spec.pairing != "single" and epilogue.length <= _LONGEST_UNROLLED_PAIRS)
         if self.accumulator_registers > (_MOST_WITH_UNROLLED_EPILOGUE if unrolls else _MOST_WITH_ROLLED_EPILOGUE):
             return "the accumulator does not fit in registers"
@@ -106,7 +111,7 @@ class Direct(ABC):
             return "fewer than three stages are left in shared memory"
         if epilogue.fp8_sinks and (self.shape.columns % FP8_BLOCK or self.memory.least_staging.rolled):
             return "the epilogue cannot hold a whole block of its result"
-        return self.shape.unsupported_reason(self.spec.b)
+        return self.shape.unsupported_reason(*self.spec.weights)
 
     def tensor_maps(self, args: TileArgs) -> TensorMaps:
         return {}
@@ -129,17 +134,29 @@ class Direct(ABC):
     def multiply(self, consumer: Consumer, tile: Tile, strips: Strips) -> Fetch:
         accumulators = [[Var(0.0) for _ in range(self.shape.n // 2)] for _ in strips.mma_rows]
         for live in live_mmas(tile, strips.mma_rows):
-            mmas = StageMmas(self, consumer, strips.mma_rows[:live])
+            rows = strips.mma_rows[:live]
+            add = partial(self._add_stage, consumer, rows, accumulators[:live])
+            after_addends = consume_addends(self, consumer, add if live else None)
+            mmas = StageMmas(self, self.spec, consumer, rows)
             if live:
-                self._accumulate(consumer, tile, mmas, accumulators[:live])
+                self._accumulate(after_addends, tile, mmas, accumulators[:live])
             else:
-                self._pass_over(consumer, tile)
+                self._pass_over(after_addends, tile)
 
         def fetch(mma: int, run: int, side: int) -> Fragment:
             first = CELLS * self.shape.accumulator_run(run, side)
             return from_accumulator([cell.get() for cell in accumulators[mma][first : first + CELLS]])
 
         return fetch
+
+    def _add_stage(
+        self, consumer: Consumer, mma_rows: Sequence[Scalar], totals: Accumulators, spec: AddendSpec, steps: Scalar
+    ) -> None:
+        mmas = StageMmas(self, spec, consumer, mma_rows)
+        for step in loop(0, steps):
+            mmas.issue(totals, steps=[step])
+            wgmma.wait(1)
+        wgmma.wait(0, totals)
 
     def _stage_count(self, tile: Tile) -> Scalar:
         return stages_per_pass(self.shape, tile) * len(passes_of(self))

@@ -52,10 +52,11 @@ class Consumer:
     driver: EpilogueDriver
     borrowed: BorrowedStage | None
     takes_turns: bool
+    has_turn: bool = False  # It was taken for earlier stages of this tile.
 
     def await_stage(self, first: Scalar, last: Scalar) -> None:
         """The turn is taken as late and passed on as early as can be, so that the tensor cores never wait for it."""
-        if self.takes_turns:
+        if self.takes_turns and not self.has_turn:
             isa.sync_threads(TURN_BARRIER + (self.warp >> 2), CONSUMER_THREADS, first)
         self.stages.await_full()
         if self.takes_turns:

@@ -7,7 +7,7 @@ products and their order are those of `Overlapped`, and so are the result's bits
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from cutlass import Int32
 
@@ -29,9 +29,10 @@ from ...operands.descriptors import MMAS_PER_LINE, descriptor, descriptor_step
 from ...operands.loaders import Issue, Loader, read_strip
 from ...operands.passes import stages_per_pass
 from ...operands.shared_memory import SharedMemory, StageLayout
-from ...spec import GemmSpec, TileShape
+from ...spec import AddendSpec, GemmSpec, TileShape
 from .. import wgmma
 from ..config import Config
+from .addends import consume_addends
 from .protocol import CONSUMER_THREADS, Consumer, StageCopy, Strips, live_mmas
 from .transposing import transposed
 
@@ -113,7 +114,7 @@ class RegisterWeights:
             return "the warpgroups must share a tile, whose accumulator fits in registers"
         if self.memory.stages < 3:
             return "fewer than three stages fit in shared memory"
-        return self.shape.unsupported_reason(spec.b)
+        return self.shape.unsupported_reason(*spec.weights)
 
     def tensor_maps(self, args: TileArgs) -> TensorMaps:
         return self.atom_loader.tensor_maps(args) if self.atom_loader else {}
@@ -164,6 +165,8 @@ class RegisterWeights:
         reader = _WeightReader(self, consumer.args, tile, own_row, offsets)
         for live in live_mmas(tile, range(0, shape.m, MMA_ROWS)):
             used = [cells[: live * MMA_ROWS // 2] for cells in accumulators] if live else []
+            add = partial(self._add_stage, consumer, [own_row + offset for offset in offsets], used)
+            consume_addends(self, consumer, add if live else None)
             self._accumulate(consumer, tile, used, reader)
         turned = transposed(accumulators, shape.m, consumer)
 
@@ -173,6 +176,17 @@ class RegisterWeights:
             return from_accumulator(turned[weight_mma][first : first + CELLS])
 
         return fetch
+
+    def _add_stage(
+        self, consumer: Consumer, rows: list[Scalar], totals: list[list[Var]], spec: AddendSpec, steps: Scalar
+    ) -> None:
+        stage = shared_base() + consumer.stages.index.get() * self.memory.layout.operand_bytes
+        tokens = isa.settled(descriptor(stage, spec.a))
+        weights = stage + self.panels * self.panel_bytes
+        for step in loop(0, steps):
+            strips = [read_strip(weights, spec.b, row, step, 8, self.line_bytes) for row in rows]
+            wgmma.multiply_registers(totals, spec.a, [strips], [tokens + step * descriptor_step(spec.a)])
+            wgmma.wait(0, totals)
 
     def _accumulate(self, consumer: Consumer, tile: Tile, totals: list[list[Var]], reader: "_WeightReader") -> None:
         """One group of MMAs runs while the next one's weights are decoded into other registers."""

@@ -1,0 +1,208 @@
+"""Adapters inside the layers, against plain layers whose weights have them added in float64."""
+
+from functools import partial
+
+import numpy as np
+import plain
+import pytest
+import torch
+from cases import Maker
+from libraries import bits, library
+from oracle import BF16, F32
+from test_architectures import compiled_ptx, gemm_of
+from test_fp8 import weight
+from test_layers import build, compare, in_torch, ours, results
+from test_limits import H100, L4
+
+import fusemm
+from fusemm.backends.cute.sm90.config import CONFIGS
+from fusemm.backends.cute.spec import Choice
+from fusemm.tools.forcing import forcing
+from fusemm.tools.precompile import launches_of
+
+SCALE = 0.75
+
+
+class Adapted:
+    """A case of `plain`, with adapters among its arrays as "w_up.0.A" and so on.
+
+    `ranks` has one number for each adapted weight, or two for gate and up, where None is no adapter.
+    """
+
+    def __init__(self, label, ranks, adapter_dtype=None, pair=False, **changes):
+        self.layer, self.arrays, self.options = build(label, **changes)
+        self.ranks = ranks
+        self.pair = pair
+        self.first = "w" if self.layer == "linear" else "w_up"
+        make = Maker(3)
+        dtype = adapter_dtype or self.arrays["x"].dtype
+        for name, rank in ranks.items():
+            *stack, width, depth = self._as_rows(self.arrays[name]).shape
+            members = rank if isinstance(rank, tuple) else (rank,)
+            for side, r in enumerate(members):
+                if r is not None:
+                    self.arrays[f"{name}.{side}.A"] = make.normal((*stack, r, depth), dtype, depth**-0.5)
+                    self.arrays[f"{name}.{side}.B"] = make.normal((*stack, width // len(members), r), dtype, 0.25)
+
+    def _as_rows(self, w):
+        return w.swapaxes(-1, -2) if self.options.get("transposed") else w
+
+    def _pop(self, arrays, name):
+        sides = range(2 if isinstance(self.ranks[name], tuple) else 1)
+        pairs = [(arrays.pop(f"{name}.{side}.A", None), arrays.pop(f"{name}.{side}.B", None)) for side in sides]
+        return [None if a is None else (a, b) for a, b in pairs]
+
+    def ours(self, **arrays):
+        for name in self.ranks:
+            pairs = self._pop(arrays, name)
+            arrays["lora" + name[1:]] = tuple(pairs) if len(pairs) == 2 else pairs[0]
+        if self.pair:
+            half = arrays[self.first].shape[-2] // 2
+            arrays[self.first] = arrays[self.first][..., :half, :], arrays[self.first][..., half:, :]
+        return ours(self.layer, self.options)(**arrays, lora_scale=SCALE)
+
+    def _merged(self, **arrays):
+        for name in self.ranks:
+            pairs = self._pop(arrays, name)
+            pieces = self._as_rows(arrays[name]).chunk(len(pairs), -2)
+            pieces = [w if ab is None else w + SCALE * ab[1] @ ab[0] for w, ab in zip(pieces, pairs, strict=True)]
+            arrays[name] = self._as_rows(torch.cat(pieces, -2))
+        return getattr(plain, self.layer)(torch, **arrays, **self.options)
+
+    def expected(self, frozen=()):
+        exact = {name: x if name in plain.INTEGERS else x.astype(float) for name, x in self.arrays.items()}
+        return in_torch(self._merged, {name: torch.from_numpy(x) for name, x in exact.items()}, frozen)
+
+
+BOTH = {"w_up": 16, "w_down": 8}
+CASES = {
+    "linear": partial(Adapted, "linear", {"w": 16}),
+    "linear-odd": partial(Adapted, "linear-bias-odd", {"w": 3}, F32),
+    "linear-transposed": partial(Adapted, "linear-grouped", {"w": 72}),
+    "linear-two-for-a-pair": partial(Adapted, "linear", {"w": (8, 24)}, pair=True),
+    "linear-float32": partial(Adapted, "linear-float32", {"w": 4}),
+    "mlp-up-alone": partial(Adapted, "mlp", {"w_up": (None, 16)}, F32, pair=True),
+    "mlp-one-for-a-pair": partial(Adapted, "mlp", BOTH, pair=True),
+    "mlp-blocks32": partial(Adapted, "mlp-blocks32", BOTH),
+    "moe": partial(Adapted, "moe", BOTH),
+    "moe-two-for-a-pair": partial(Adapted, "moe", {"w_up": (16, 16), "w_down": 16}, pair=True),
+    "moe-pairs": partial(Adapted, "moe-gpt_oss", BOTH, F32, activation="swiglu"),
+    "moe-float16": partial(Adapted, "moe-decode", BOTH),
+}
+
+
+@pytest.mark.parametrize("label", CASES)
+def test_values_and_gradients(label, where):
+    case = CASES[label]()
+    found = results(library(f"torch-{where}"), case.ours, case.arrays)
+    compare(found, case.expected(), case.arrays["x"].dtype)
+    assert all(found[name].dtype == x.dtype for name, x in case.arrays.items() if name in found)
+
+
+def test_values_and_gradients_in_jax(where):
+    case = CASES["moe-two-for-a-pair"]()
+    compare(results(library(f"jax-{where}"), case.ours, case.arrays), case.expected(), BF16)
+
+
+def on_frozen(lib, format_name, **options):
+    """A MoE case, its layer with quantised weights, and the other arrays."""
+    case = Adapted("moe", {"w_up": 16, "w_down": 16}, hidden=256, inner=128, tokens=(100,))
+    frozen = {}
+    for name in ("w_up", "w_down"):
+        frozen[name], case.arrays[name] = weight(lib, format_name, case.arrays[name].shape)
+        case.arrays[f"{name}.0.B"] *= case.arrays[name].std() * 16
+    case.arrays["x"] /= case.arrays["w_up"].std() * 16
+    return case, partial(case.ours, **frozen, **options), {n: x for n, x in case.arrays.items() if n not in frozen}
+
+
+@pytest.mark.parametrize(
+    ("format_name", "precision"),
+    [("mxfp4", None), ("nvfp4", None), ("int4", None), ("fp8_channel", None), ("fp8_block", "fp8"), ("mxfp4", "fp8")],
+)
+def test_a_frozen_quantised_base(where, format_name, precision):
+    """As in https://github.com/unslothai/unsloth-zoo/issues/606, the adapters must get gradients."""
+    lib = library(f"torch-{where}")
+    case, layer, arrays = on_frozen(lib, format_name, precision=precision)
+    found = results(lib, layer, arrays)
+    wanted = case.expected(frozen=("w_up", "w_down"))
+    assert set(found) == set(wanted)
+    for name in wanted:
+        plain.assert_close(name, found[name], wanted[name], 0.08 if precision else 0.02)
+
+
+def test_it_compiles_in_one_graph(where):
+    case = CASES["mlp-up-alone"]()
+    compiled = torch.compile(case.ours, fullgraph=True, backend="aot_eager")
+    compare(results(library(f"torch-{where}"), compiled, case.arrays), case.expected(), BF16)
+
+
+def adapter_step(case, layer=None, arrays=None):
+    tensors = {name: library("torch-cpu").array(x) for name, x in (arrays or case.arrays).items()}
+    return partial(in_torch, layer or case.ours, tensors, frozen=("w_up", "w_down"))
+
+
+def with_addends(launches):
+    return [launch for launch in launches if gemm_of(launch) and gemm_of(launch).spec.addends]
+
+
+def test_on_hopper_adapters_ride_in_the_k_loops(tmp_path):
+    """Two projections, forward and backward. No launch stores or loads an adapter's product."""
+    launches = launches_of(adapter_step(CASES["moe-two-for-a-pair"]()), H100, [CONFIGS[0]])
+    assert not any("product" in buffer for launch in launches for buffer in launch.buffers.values())
+    assert {len(launch.kernel.spec.addends) for launch in with_addends(launches)} == {1, 2}
+    compiled_ptx(with_addends(launches)[0], H100, tmp_path)
+
+
+@pytest.mark.parametrize(("format_name", "precision", "config"), [("mxfp4", None, -1), ("fp8_block", "fp8", 7)])
+def test_the_quantised_k_loops_take_them_too(format_name, precision, config, tmp_path):
+    step = adapter_step(*on_frozen(library("torch-cpu"), format_name, precision=precision))
+    launches = with_addends(launches_of(step, H100, [CONFIGS[config]]))
+    first = next(launch for launch in launches if launch.kernel.config == CONFIGS[config])
+    assert "f32.bf16.bf16" in compiled_ptx(first, H100, tmp_path)
+
+
+def test_a_scale_that_waits_for_the_epilogue_keeps_them_out():
+    step = adapter_step(*on_frozen(library("torch-cpu"), "fp8_channel"))
+    on_hopper = launches_of(step, H100)
+    assert any("lora_up.B.product" in launch.writes for launch in on_hopper)
+    assert not with_addends(launches_of(step, L4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format_name", [None, "mxfp4"])
+def test_a_token_gets_the_same_bits_from_every_tile(format_name):
+    lib = library("torch-cuda")
+    case = CASES["moe-two-for-a-pair"]()
+    _, layer, arrays = on_frozen(lib, format_name) if format_name else (case, case.ours, case.arrays)
+    tensors = {name: lib.array(x) for name, x in arrays.items()}
+    usual = bits(lib.numpy(layer(**tensors)))
+    for config in CONFIGS:
+        with forcing(Choice(config)):
+            np.testing.assert_array_equal(bits(lib.numpy(layer(**tensors))), usual, config.name)
+
+
+def ones(*shape):
+    return np.ones(shape, BF16)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"lora": ones(4, 8)}, r"lora must be the pair \(A, B\)"),
+        ({"lora": (ones(4, 8), None)}, r"lora must be the pair \(A, B\)"),
+        ({"lora": (ones(4, 9), ones(6, 4))}, r"lora.A shape mismatch: expected \(\*, 8\)"),
+        ({"lora": (ones(4, 8), ones(4, 6))}, r"lora.B shape mismatch: expected \(6, 4\)"),
+        ({"lora": (ones(4, 8), np.ones((6, 4), "int32"))}, "lora.B dtype mismatch"),
+        ({"lora": ((ones(4, 8), ones(3, 4)), None)}, "lora may be two pairs"),
+        ({"lora": (ones(4, 8), ones(6, 4)), "lora_scale": float("nan")}, "lora_scale must be a finite"),
+    ],
+)
+def test_wrong_adapters_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        fusemm.linear(ones(2, 8), ones(6, 8), **arguments)
+
+
+@pytest.mark.parametrize(("rows", "rank"), [(0, 4), (3, 0)])
+def test_no_rows_or_no_rank(lib, rows, rank):
+    x, w, a, b = map(lib.array, (ones(rows, 8), ones(6, 8), ones(rank, 8), ones(6, rank)))
+    np.testing.assert_array_equal(lib.numpy(fusemm.linear(x, w, lora=(a, b))), 8 * ones(rows, 6))
