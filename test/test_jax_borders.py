@@ -67,12 +67,21 @@ def mesh(kind="Auto"):
     return jax.sharding.Mesh(jax.devices("cpu")[:2], ("rows",), axis_types=(jax.sharding.AxisType[kind],))
 
 
+@pytest.mark.filterwarnings("error::fusemm.jax.ShardingWarning")
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("how", DECLARED)
-def test_sharded_rows_work_and_their_gathering_is_reported(how, kind):
-    with pytest.warns(fusemm.jax.ShardingWarning, match="sharding.*shard_map"):
-        found = DECLARED[how](jax.NamedSharding(mesh(kind), jax.P("rows")))
+def test_sharded_rows_stay_sharded(how, kind):
+    rows = jax.NamedSharding(mesh(kind), jax.P("rows"))
+    found = DECLARED[how](rows)
+    assert found.sharding.is_equivalent_to(rows, 2)
     np.testing.assert_array_equal(found, X @ W.T)
+
+
+def test_a_fusion_reports_that_it_gathers():
+    rows = jax.device_put(np.ones((8, 32), "bfloat16"), jax.NamedSharding(mesh(), jax.P("rows")))
+    with pytest.warns(fusemm.jax.ShardingWarning, match="sharding.*shard_map"):
+        found = jax.jit(fusemm.epilogue(lambda acc: acc))(rows, W.astype("bfloat16"))
+    np.testing.assert_array_equal(np.float32(found[0]).ravel(), np.full(8 * 16, 32))
 
 
 def test_nothing_is_gathered_or_reported_inside_shard_map():
@@ -200,8 +209,7 @@ def test_ragged_dot_names_its_own_argument(dtype, options, cause):
 def test_ragged_dot_shards_its_result_as_asked():
     rows = jax.NamedSharding(mesh("Explicit"), jax.P("rows"))
     dot = jax.jit(partial(fusemm.jax.ragged_dot, out_sharding=rows))
-    with pytest.warns(fusemm.jax.ShardingWarning):
-        found = dot(jax.device_put(X, rows), W.T[None], np.array([8]))
+    found = dot(jax.device_put(X, rows.update(spec=jax.P())), W.T[None], np.array([8]))
     assert found.sharding.is_equivalent_to(rows, 2)
     np.testing.assert_array_equal(found, X @ W.T)
 

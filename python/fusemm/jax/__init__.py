@@ -14,6 +14,7 @@ from ..backends.xla.sharding import ShardingWarning  # noqa: E402
 from .calls import call, gemm_operand_spec, neg_inf_init, row_major_desc, sf_atom_spec, zeros_init  # noqa: E402
 from .drop_ins import ragged_dot  # noqa: E402
 from .parallel import expert_parallel_moe  # noqa: E402
+from .quantized import quantized_specs  # noqa: E402
 
 __all__ = [
     "ShardingWarning",
@@ -22,6 +23,7 @@ __all__ = [
     "expert_parallel_moe",
     "gemm_operand_spec",
     "neg_inf_init",
+    "quantized_specs",
     "ragged_dot",
     "row_major_desc",
     "sf_atom_spec",

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._typing import Array, DType
+from ..backends.xla.sharding import replicated
 from ..formats.dtypes import BF16, F32, WIDE, dtype_name
 from ..layers.api import run, with_out_dtype
 from ..layers.dense import LINEAR
@@ -63,7 +64,7 @@ def _wants_highest(precision: Any) -> bool:
 
 def _group_ends(group_sizes: Array, group_offset: Array, groups: int) -> Array:
     """With an offset, the first group's start comes before the ends."""
-    ends = jnp.cumsum(group_sizes, dtype=jnp.int32)
+    ends = jnp.cumsum(replicated(group_sizes), dtype=jnp.int32)
     if group_offset is None:
         return ends
     held = jnp.reshape(jnp.asarray(group_offset), ()) + jnp.arange(groups + 1)

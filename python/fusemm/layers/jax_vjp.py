@@ -1,40 +1,202 @@
-"""Differentiates the layers. Every gradient is traced; XLA drops the launches whose results are not used."""
+"""Hands the layers to JAX. A pass is a primitive, with rules for derivatives, for `vmap` and for several devices.
 
+Every gradient is traced; XLA drops the launches whose results are not used.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
+from ..backends.xla import partitioning
 from ..backends.xla.manual_axes import varying_like
+from ..backends.xla.sharding import mesh_of, replicated
+from . import jax_automatic, jax_explicit
+from .jax_passes import JaxPass, per_token_inputs
 from .layer import Layer, Options, gradient_name
 
 Arrays = dict[str, Any]
 
+# What `remat` policies know the saved arrays by.
+PRE_ACTIVATION = "fusemm_pre_activation"
+SMALL_RESIDUALS = "fusemm_small_residuals"
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 2))
-def _apply(layer: Layer, arrays: Arrays, options: Options) -> Any:
-    return layer.run_forward(arrays, options, save=False)["y"]
-
-
-def _forward(layer: Layer, arrays: Arrays, options: Options) -> tuple[Any, tuple[Arrays, Arrays]]:
-    saved = layer.run_forward(arrays, options, save=True)
-    return saved.pop("y"), (arrays, saved)
+_pass = Primitive("fusemm")
+_pass.multiple_results = True
 
 
-def _backward(layer: Layer, options: Options, kept: tuple[Arrays, Arrays], grad: Any) -> tuple[Arrays]:
+def _is_plain(array: Any) -> bool:
+    """Whether it is a JAX array with values, all on one device. Transformations also pass NumPy's on."""
+    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
+        return False
+    return isinstance(array.sharding, jax.sharding.SingleDeviceSharding)
+
+
+def _run(whole: JaxPass, arrays: Arrays) -> Arrays:
+    """What the primitive stands for."""
+    return _run_on_explicit_mesh(whole, arrays) if whole.on_explicit_mesh else whole.run(arrays)
+
+
+def _apply(whole: JaxPass, arrays: Arrays) -> Any:
+    return _bind(whole, varying_like(arrays, arrays))["y"]
+
+
+def _output_names(whole: JaxPass, arrays: Arrays) -> list[str]:
+    if whole.wanted:
+        return sorted(map(gradient_name, whole.wanted))
+    return sorted(jax.eval_shape(whole.run, arrays)) if whole.save else ["y"]
+
+
+def _bind(whole: JaxPass, arrays: Arrays) -> Arrays:
+    if all(map(_is_plain, arrays.values())):
+        return whole.run(arrays)
+    outputs = tuple(_output_names(whole, arrays))
+    results = _pass.bind(*arrays.values(), whole=whole, names=tuple(arrays), outputs=outputs)
+    return dict(zip(outputs, results, strict=True))
+
+
+def _flat(function: Callable[[Arrays], Arrays], names: Sequence[str], outputs: Sequence[str]) -> Callable[..., Any]:
+    """As a primitive takes and returns its arrays."""
+
+    def flat(*arrays: Any) -> list[Any]:
+        results = function(dict(zip(names, arrays, strict=True)))
+        return [results[name] for name in outputs]
+
+    return flat
+
+
+def _evaluate(*arrays: Any, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]) -> list[Any]:
+    given = [jnp.asarray(array) for array in arrays]
+    run = whole.run if all(map(_is_plain, given)) else partial(_bind_in_jit, whole)
+    return _flat(run, names, outputs)(*given)
+
+
+def _result_types(*types: Any, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]) -> list[Any]:
+    return jax.make_jaxpr(_flat(partial(_run, whole), names, outputs))(*types).out_avals
+
+
+def _lower(context: Any, *operands: Any, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]) -> Any:
+    if whole.on_explicit_mesh or not partitioning.can_partition(context):
+        return mlir.lower_fun(_flat(partial(_run, whole), names, outputs))(context, *operands)
+    run = partial(jax_automatic.run_partitioned, context, whole, dict(zip(outputs, context.avals_out, strict=True)))
+    return partitioning.lower(context, _flat(run, names, outputs), operands)
+
+
+_bind_in_jit = jax.jit(_bind, static_argnums=0)
+_run_on_explicit_mesh = jax.jit(partial(jax_explicit.run_on_mesh, _apply), static_argnums=0)
+_pass.def_impl(_evaluate)
+_pass.def_abstract_eval(_result_types)
+mlir.register_lowering(_pass, _lower)
+
+
+# Derivatives. `vmap` meets the primitive before this rule does, so that `grad` of a `vmap` is one pass each way.
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_gradients(whole: JaxPass, arrays: Arrays) -> Arrays:
+    return _bind(whole, arrays)
+
+
+def _is_automatic(arrays: Arrays) -> bool:
+    mesh = mesh_of(arrays)
+    return mesh.size > 1 and bool(mesh.auto_axes) and not mesh.manual_axes
+
+
+def _forward(whole: JaxPass, arrays: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+    saved = _bind(whole._replace(save=True), arrays)
+    result = {"y": saved.pop("y")}
+    named = {
+        name: checkpoint_name(x, PRE_ACTIVATION if name == "pre" else SMALL_RESIDUALS) for name, x in saved.items()
+    }
+    return result, (arrays, named)
+
+
+def _backward(whole: JaxPass, kept: tuple[Arrays, Arrays], grad: Arrays) -> tuple[Arrays]:
     arrays, saved = kept
-    wanted = tuple(name for name in layer.trainable(options) if name in arrays)
-    gradients = layer.run_backward(jax.tree.map(jnp.asarray, {**arrays, **saved, "grad": grad}), options, wanted)
+    wanted = tuple(name for name in whole.layer.trainable(whole.options) if name in arrays)
+    backward = whole._replace(wanted=wanted)
+    gradients = _bind(backward, {**arrays, **saved, "grad": grad["y"]})
     return ({name: gradients.get(gradient_name(name)) for name in arrays},)
 
 
-_apply.defvjp(_forward, _backward)
+_with_gradients.defvjp(_forward, _backward)
+
+
+def _differentiate(
+    primals: Sequence[Any], tangents: Sequence[Any], *, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]
+) -> Any:
+    arrays = dict(zip(names, primals, strict=True))
+    moved = {name: tangent for name, tangent in zip(names, tangents, strict=True) if not isinstance(tangent, ad.Zero)}
+    if whole.only_gives_result and not whole.on_explicit_mesh:
+        run = partial(_with_gradients, whole._replace(portable=_is_automatic(arrays)))
+    else:
+        run = partial(_run, whole)  # This binds the primitive for each shard, or says why it has no derivative.
+    flat = _flat(run, names, outputs)
+    return jax.jvp(
+        lambda varied: flat(*(arrays | varied).values()), ({name: arrays[name] for name in moved},), (moved,)
+    )
+
+
+ad.primitive_jvps[_pass] = _differentiate
+
+
+# vmap
+
+
+@partial(jax.jit, static_argnums=0)
+def _one_after_another(whole: JaxPass, mapped: Arrays, shared: Arrays) -> Arrays:
+    elements = {name: replicated(array, dims=[0]) for name, array in mapped.items()}
+    return jax.lax.map(lambda element: _bind(whole, shared | element), elements)
+
+
+def _as_more_tokens(whole: JaxPass, mapped: Arrays, shared: Arrays) -> Arrays:
+    size = len(next(iter(mapped.values())))
+    repeated = {
+        name: jax.lax.broadcast(shared[name], (size,)) for name in per_token_inputs(whole.layer) if name in shared
+    }
+    return _bind(whole, shared | repeated | mapped)
+
+
+def _is_grouped(layer: Layer, names: Collection[str]) -> bool:
+    """Whether a token's result depends on the number of its row."""
+    return any(name in names for name in layer.group_ends)
+
+
+def _map(
+    batched: Sequence[Any], dims: Sequence[Any], *, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]
+) -> Any:
+    given = list(zip(names, batched, dims, strict=True))
+    mapped = {name: jnp.moveaxis(array, dim, 0) for name, array, dim in given if dim is not None}
+    shared = {name: array for name, array, dim in given if dim is None}
+    only_tokens_differ = all(name in per_token_inputs(whole.layer) for name in mapped)
+    merges = only_tokens_differ and whole.only_gives_result and not _is_grouped(whole.layer, names)
+    results = (_as_more_tokens if merges else _one_after_another)(whole, mapped, shared)
+    return [results[name] for name in outputs], [0] * len(outputs)
+
+
+batching.primitive_batchers[_pass] = _map
+
+
+def _with_token_axes(layer: Layer, arrays: Arrays) -> Arrays:
+    """The inputs with a row for each token, all with the same leading axes. Groups need there to be just one."""
+    tokens = arrays[layer.first]
+    shape = tokens.shape[:-1]
+    if not shape or _is_grouped(layer, arrays):
+        shape = (math.prod(shape),)
+    return {
+        name: arrays[name].reshape(*shape, arrays[name].shape[-1]) for name in per_token_inputs(layer) if name in arrays
+    }
 
 
 def differentiable(layer: Layer, arrays: Arrays, options: Options) -> Any:
-    """The layer's result, with a rule for `jax.grad`. `arrays` holds the inputs that were given."""
+    """The layer's result, with rules for JAX's transformations. `arrays` holds the inputs that were given."""
     given = {}
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray | jax.Array | jax.core.Tracer):
@@ -42,4 +204,8 @@ def differentiable(layer: Layer, arrays: Arrays, options: Options) -> Any:
         given[name] = jnp.asarray(array) if isinstance(array, np.ndarray) else array
         if name in layer.group_ends and jnp.issubdtype(array.dtype, jnp.integer):
             given[name] = given[name].astype(jnp.int32)
-    return _apply(layer, varying_like(given, given), options)
+    token_shape = given[layer.first].shape[:-1]
+    if len(token_shape) != 1:
+        given |= _with_token_axes(layer, given)
+    y = _apply(JaxPass(layer, options, tuple(given), on_explicit_mesh=bool(mesh_of(given).explicit_axes)), given)
+    return y.reshape(*token_shape, y.shape[-1])

@@ -10,12 +10,14 @@ def _axes(x: Any) -> frozenset[Any]:
     return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
 
 
-def varying_like(arrays: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
-    """Marks each array as varying along every axis that any input does."""
-    wanted = frozenset().union(*map(_axes, inputs.values()))
+def varying_like(arrays: Any, inputs: Any) -> Any:
+    """Marks each array as varying along every axis that any input does. Both are pytrees."""
+    wanted = frozenset().union(*map(_axes, jax.tree.leaves(inputs)))
+    if not wanted:
+        return arrays
 
     def marked(x: Any) -> Any:
         missing = tuple(sorted(wanted - _axes(x), key=str))
         return jax.lax.pcast(x, missing, to="varying") if missing else x
 
-    return {name: marked(x) for name, x in arrays.items()}
+    return jax.tree.map(marked, arrays)

@@ -14,7 +14,7 @@ from ...program.steps import Custom, FusedStep, Program
 from ..cute.compiler import lower_for_device
 from ..cute.lowering import Lowering
 from ..host import evaluator
-from . import launches
+from . import host_calls, launches
 from .derivatives import not_differentiable
 from .manual_axes import varying_like
 from .sharding import warn_if_gathered
@@ -50,6 +50,8 @@ def on_host(program: Program, scalars: Scalars, given: Arrays) -> Arrays:
 
     known = given | allocations
     results = {name: jax.ShapeDtypeStruct(known[name].shape, known[name].dtype) for name in program.outputs}
+    if in_partitioner := host_calls.current.get():
+        return in_partitioner.call(callback, results, given)
     return varying_like(buffer_callback(callback, results, vmap_method="sequential")(given), given)
 
 
@@ -94,7 +96,10 @@ class XlaRunner:
         if stream is not None:
             raise ValueError("stream must be None with JAX arrays, whose work runs on XLA's stream")
         scalars = tuple((name, float(arguments[name])) for name in self._runtime_floats)
-        return self._jitted(scalars, {name: arguments[name] for name in self.program.given})
+        given = {name: arguments[name] for name in self.program.given}
+        if host_calls.current.get():  # Such a trace suits one executable alone, so `jit` must not keep it.
+            return on_host(self.program, scalars, given)
+        return self._jitted(scalars, given)
 
     def _trace(self, scalars: Scalars, given: Arrays) -> Arrays:
         first = self.program.given[0]
