@@ -1,7 +1,7 @@
 """Seeded arguments for every fusion, in the form that the oracle reads."""
 
 import numpy as np
-from oracle import BF16, E4M3, E5M2, E8M0, F16, F32, FP4, atom_offset
+from oracle import BF16, E4M3, E5M2, E8M0, F16, F32, FP4, atom_offset, from_atoms
 
 # Name: element dtype, scale dtype, block size.
 FORMATS = {
@@ -93,6 +93,16 @@ def grouped(
             arguments["dprob_tensor"] = make.normal((rows, 1, 1))
     if options.pop("row_scale", False):
         arguments["row_scale_tensor"] = make.normal(rows)
+    if factors := options.pop("factors", None):
+        names = {"alpha_tensor", "beta_tensor", "prob_tensor", "row_scale_tensor"} & set(arguments)
+        arguments |= {name: arguments[name].astype(factors) for name in names}
+    if offsets := options.pop("offsets", None):
+        arguments["padded_offsets"] = arguments["padded_offsets"].astype(offsets)
+    if options.pop("activation", False):
+        arguments["activation_tensor"] = make.normal((rows, n, 1), BF16)
+    if options.get("compact_sfa_sf_warp"):
+        by_block = from_atoms(arguments["sfa_tensor"], rows, k // arguments["sf_vec_size"])
+        arguments["sfa_tensor"] = np.ascontiguousarray(by_block[..., 0])
     if discrete or fusion.startswith("discrete"):
         b, sfb = arguments.pop("b_tensor"), arguments.pop("sfb_tensor", None)
         arguments |= {"n": n, "b_dtype": b.dtype, "b_major": majors[1]}
@@ -108,7 +118,7 @@ def wgrad(name, sizes=RAGGED, h=200, i=328, spare=9, token_major=(True, True), d
         make.normal((tokens, width), dtype) if major else make.normal((width, tokens), dtype).T
         for width, major in zip((h, i), token_major, strict=True)
     )
-    ends = np.cumsum(sizes, dtype=np.int32)
+    ends = np.cumsum(sizes, dtype=options.pop("offsets", np.int32))
     arguments = {"a_tensor": a.T, "b_tensor": b, "sfa_tensor": None, "sfb_tensor": None, "offsets_tensor": ends}
     for key, width in (("sfa_tensor", h), ("sfb_tensor", i)) if scale_dtype else ():
         padded, j = -(-width // 128) * 128, np.arange(width)
@@ -249,6 +259,37 @@ def _table():
     yield rope, "bf16", dict(w_out_in=False, tokens=75)
     yield rope, "mxfp8", {}
     yield rope, "mxfp8", dict(w_out_in=False)
+    yield from _newer_options()
+
+
+def _newer_options():
+    """Those of cuDNN frontend 1.35, on few rows."""
+    few, aligned = dict(sizes=(40, 0, 131), k=64), dict(sizes=(128, 0, 128), spare=128, k=64)
+    mx = dict(aligned, norm_const_tensor=NORM, d_dtype=E4M3)
+    halves, long_ends = dict(glu_layout="gate_then_up"), dict(offsets=np.dtype(np.int64))
+    yield dense, "gemm_swiglu", "bf16", dict(act_func="geglu", m=70, n=128, **GEGLU)
+    yield grouped, "grouped_gemm", "bf16", dict(factors=BF16, n=64, **long_ends, **few)
+    yield grouped, "grouped_gemm_glu", "bf16", dict(generate_c=True, bias=F32, discrete=True, n=90, **halves, **few)
+    yield grouped, "grouped_gemm_glu", "mxfp8", dict(factors=BF16, bias=BF16, n=384, **halves, **mx)
+    yield grouped, "grouped_gemm_glu", "nvfp4", dict(compact_sfa_sf_warp=True, use_pdl=True, n=128, **few)
+    yield grouped, "grouped_gemm_swiglu", "nvfp4", dict(n=128, **halves, **few)
+    yield grouped, "discrete_grouped_gemm_swiglu", "mxfp8", dict(n=128, **halves, **mx)
+    yield grouped, "grouped_gemm_quant", "mxfp8", dict(generate_amax=False, row_scale=True, factors=F16, n=64, **few)
+    yield grouped, "grouped_gemm_srelu", "nvfp4", dict(tanh_clamp_scale=1.5, d_dtype=F32, n=64, **few)
+    hadamard = "grouped_gemm_glu_hadamard"
+    yield grouped, hadamard, "nvfp4", dict(rht_sign_mask=0xB2C5, n=128, **halves, **aligned)
+    yield grouped, hadamard, "nvfp4", dict(act_func="srelu", tanh_clamp_scale=2.0, factors=F16, n=64, **aligned)
+    yield grouped, f"{hadamard}_quant", "nvfp4", dict(rht_colwise_dtype=FP4, n=256, **halves, **aligned)
+    dglu = "grouped_gemm_dglu"
+    yield grouped, dglu, "bf16", dict(activation=True, generate_dbias=True, n=45, **halves, **few)
+    yield grouped, dglu, "bf16", dict(round_dgrad_to_input_dtype=True, generate_dbias=True, d_dtype=F32, n=64, **few)
+    yield grouped, dglu, "mxfp8", dict(generate_h=True, generate_d_col=False, factors=BF16, n=256, **mx)
+    yield grouped, dglu, "mxfp8", dict(compact_sfa_sf_warp=True, discrete_col_sfd=True, n=192, **halves, **mx)
+    yield grouped, dglu, "nvfp4", dict(prob_tensor=None, dprob_tensor=None, deterministic=True, n=64, **few)
+    yield grouped, "grouped_gemm_dswiglu", "nvfp4", dict(n=64, **halves, **few)
+    yield grouped, "discrete_grouped_gemm_dswiglu", "mxfp8", dict(n=64, **halves, **mx)
+    yield grouped, "grouped_gemm_dsrelu", "nvfp4", dict(tanh_clamp_scale=1.5, d_dtype=F32, n=64, **long_ends, **few)
+    yield wgrad, "bf16", dict(h=64, i=64, atomic_counter_claim=True, **long_ends)
 
 
 def _label(builder, *words, options):

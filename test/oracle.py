@@ -142,10 +142,8 @@ class Check:
         if scales is None:
             return f64(values)
         rows, depth, _ = values.shape
-        return (
-            f64(values)
-            * f64(from_atoms(scales, rows, -(-depth // self.size)), self.scale_kind).repeat(self.size, 1)[:, :depth]
-        )
+        by_block = scales[..., None] if scales.ndim == 2 else from_atoms(scales, rows, -(-depth // self.size))
+        return f64(values) * f64(by_block, self.scale_kind).repeat(self.size, 1)[:, :depth]
 
     def product(self):
         a, b, sfb = self.operand(self["a_tensor"], self.get("sfa_tensor")), self.get("b_tensor"), self.get("sfb_tensor")
@@ -197,6 +195,8 @@ class Check:
         if not mx:
             return self.tile(key, y, dtype)
         self.quantized(key, "sfd_row_tensor", y, dtype, 1, self["norm_const_tensor"].item())
+        if not self.get("generate_d_col", True):
+            return None
         return self.quantized("d_col_tensor", "sfd_col_tensor", y, dtype, 0, self["norm_const_tensor"].item())
 
     def amax(self, key, sides, shape, start=-np.inf):
@@ -209,18 +209,24 @@ class Check:
         assert got.dtype == F32 and got.shape == shape, f"{key}: {got.dtype} {got.shape}"
         within(key, got.reshape(low.shape), np.maximum(low, start), np.maximum(high, start))
 
-    def dprob(self, terms, start):
+    def dprob(self, terms, start, slack=0.0):
         total = np.zeros((len(self["a_tensor"]), 1, terms.shape[2])) + start
         total[self.rows] += terms.sum(1, keepdims=True)
-        Near.of(total).check("dprob_tensor", self.take("dprob_tensor"), F32)
+        total = Near.of(total)
+        total.error[self.rows] += np.broadcast_to(slack, terms.shape).sum(1, keepdims=True)
+        total.check("dprob_tensor", self.take("dprob_tensor"), F32)
 
 
-def sides_of(z):
+def sides_of(z, layout=None):
+    if layout == "gate_then_up":
+        return np.split(z, 2, 1)
     runs = z.reshape(len(z), z.shape[1] // 64, 2, 32, z.shape[2])
     return (runs[:, :, side].reshape(len(z), z.shape[1] // 2, z.shape[2]) for side in (0, 1))
 
 
-def joined(first, second):
+def joined(first, second, layout=None):
+    if layout == "gate_then_up":
+        return np.concatenate([first, second], 1)
     rows, width, batch = first.shape
     return np.stack([x.reshape(rows, width // 32, 32, batch) for x in (first, second)], 2).reshape(
         rows, 2 * width, batch
@@ -243,10 +249,19 @@ def gate_terms(c, name, g, u):
     return clamped * s, slope, np.clip(u, low, high) + c.get("linear_offset", 1.0), (low <= u) & (u <= high)
 
 
+def rectified(c, z):
+    """What a grouped srelu squares, and its slope above zero."""
+    s = c.get("tanh_clamp_scale")
+    if s is None:
+        return np.maximum(z, 0), 1.0
+    t = np.tanh(np.maximum(z, 0) / s)
+    return s * t, 1 - t * t
+
+
 def activation(c, name, z):
     if name == "srelu":
-        return np.maximum(z, 0) ** 2
-    f, _, h, _ = gate_terms(c, name, *sides_of(z))
+        return rectified(c, z)[0] ** 2
+    f, _, h, _ = gate_terms(c, name, *sides_of(z, c.get("glu_layout")))
     return f * h
 
 
@@ -262,7 +277,8 @@ def gemm_swiglu(c):
     # Tensor cores keep 10 bits of a float32 operand, and about 13 while they sum FP8 products.
     error = 3e-3 if inputs == F32 else 1e-3 if inputs in FP8 and c.get("sfa_tensor") is None else FLOAT32_ERROR
     up, gate = sides_of(z)
-    y = Near.of(up * gate * sigmoid(gate), error)
+    f, _, h, _ = gate_terms(c, c.get("act_func", "swiglu"), gate, up)
+    y = Near.of(f * h, error)
     c.tile("ab12_tensor", Near.of(z, error), c.get("ab12_dtype", F32))
     if dtype in FP8:
         c.quantized("c_tensor", "sfc_tensor", y, dtype, 1, c["norm_const_tensor"].item(), E8M0)
@@ -336,7 +352,7 @@ def _grouped_d(c, y, mx_always):
     c.both_ways("d_tensor", y, dtype, inputs in FP8 and (mx_always or dtype in TARGET))
     if inputs in TARGET and (mx_always or dtype in TARGET):
         c.unwritten("d_col_tensor")
-    if inputs in TARGET and dtype in (BF16, F16):
+    if inputs in TARGET and dtype in (BF16, F16) and c.get("generate_amax", True):
         c.amax("amax_tensor", [y], (len(c.spans), 1))
 
 
@@ -378,7 +394,8 @@ def grouped_gemm_glu_hadamard(c):
     dtype, shape = np.dtype(c.get("d_dtype", BF16)), (len(c.spans), 1)
     c.tile("d_tensor", y, dtype)
     c.amax("amax_tensor", [y], shape, 0)
-    transformed = _transformed(y.rounded(dtype).rounded(BF16), 0, f64(c.get("hadamard_tensor", SYLVESTER)))
+    signs = np.array([(-1) ** int(bit) for bit in reversed(f"{c.get('rht_sign_mask', 0):016b}")])
+    transformed = _transformed(y.rounded(dtype).rounded(BF16), 0, f64(c.get("hadamard_tensor", SYLVESTER)) * signs)
     c.amax("post_rht_amax_tensor", [transformed], shape, 0)
     c.finish("c_tensor d_tensor amax_tensor post_rht_amax_tensor")
 
@@ -388,7 +405,7 @@ def grouped_gemm_glu_hadamard_quant(c):
     if name == "srelu":
         y = np.maximum(z, 0) ** 2
     else:
-        g, u = sides_of(np.clip(z, -limit, limit))
+        g, u = sides_of(np.clip(z, -limit, limit), c.get("glu_layout"))
         y = (u * g * sigmoid(g) if name == "swiglu" else (u + 1) * g * sigmoid(1.702 * g)) * c.get("glu_alpha", 1.0)
     x = Near.of(y * c.per_row("prob_tensor")).rounded(BF16)
     rht_kind, rht_norm = E5M3 if c.scale_kind is E5M3 else E4M3, c.get("rht_norm_const", 1.0)
@@ -422,27 +439,52 @@ def grouped_gemm_glu_hadamard_quant(c):
     )
 
 
-def _gradient(c, y, sides):
+def _gradient(c, y, sides, slack=0.0):
+    """`slack` is what a rounding on the way may add to each element's error."""
     dtype, inputs = np.dtype(c.get("d_dtype", BF16)), c["a_tensor"].dtype
-    c.both_ways("d_row_tensor", y, dtype, inputs in FP8 and dtype in FP8)
-    for key in ["d_col_tensor"] * (inputs in TARGET) + ["sfd_row_tensor", "sfd_col_tensor"] * (inputs in FP8):
+    slack = np.broadcast_to(slack, y.shape)
+    c.both_ways("d_row_tensor", Near(y, Near.of(y).error + slack), dtype, inputs in FP8 and dtype in FP8)
+    present = ["d_col_tensor"] * (inputs in TARGET) + ["sfd_row_tensor", "sfd_col_tensor"] * (inputs in FP8)
+    for key in present if c.get("generate_d_col", True) else ():
         c.unwritten(key)
     if inputs in TARGET and dtype in (BF16, F16):
         c.amax("amax_tensor", sides, (len(c.spans), 2, 1) if len(sides) == 2 else (len(c.spans), 1))
     if c.get("generate_dbias"):
-        Near.of(np.stack([y[a:b].sum(0) for a, b in c.spans])).check("dbias_tensor", c.take("dbias_tensor"), BF16)
+        sums, slacks = (np.stack([x[a:b].sum(0) for a, b in c.spans]) for x in (y, slack))
+        Near(sums, Near.of(sums).error + slacks).check("dbias_tensor", c.take("dbias_tensor"), BF16)
+
+
+def _recomputed_activation(c, y):
+    """Returns the keys that it adds."""
+    if c.get("activation_tensor") is not None:
+        c.tile("activation_tensor", y, BF16)
+        return " activation_tensor"
+    if not c.get("generate_h"):
+        return ""
+    flat, width = c.take("sfh_col_tensor"), y.shape[1]
+    assert flat.dtype == E8M0 and flat.shape == (len(c["a_tensor"]) * width // 32,)
+    scales, norm = f64(from_group_atoms(flat, width, c.spans, 32))[..., None], c["norm_const_tensor"].item()
+    check_blocks("h_tensor", Near.of(y), c.take("h_tensor")[c.rows], scales, 0, 32, c["d_dtype"], E8M0, norm)
+    return " h_tensor sfh_col_tensor"
 
 
 def grouped_gemm_dglu(
     c, keys="d_row_tensor d_col_tensor dprob_tensor dbias_tensor amax_tensor sfd_row_tensor sfd_col_tensor"
 ):
     name, incoming = c.get("act_func", "dswiglu")[1:], c.product() * c.per_expert("alpha_tensor") ** 2
-    beta = 1.0 if name == "geglu" and c["a_tensor"].dtype in TARGET else c.per_expert("beta_tensor", 1.0)
-    f, df, h, dh = gate_terms(c, name, *sides_of(f64(c["c_tensor"])[c.rows] * beta))
-    sides = [incoming * c.per_row("prob_tensor") * term for term in (df * h, f * dh)]
-    _gradient(c, joined(*sides), sides)
-    c.dprob(incoming * f * h, c.get("dprob_tensor", 0))
-    c.finish(keys)
+    layout, scaled, prob, doubt = c.get("glu_layout"), c["a_tensor"].dtype in TARGET, c.per_row("prob_tensor"), 0.0
+    if c.get("round_dgrad_to_input_dtype"):
+        near = Near.of(incoming).rounded(c["a_tensor"].dtype)
+        incoming, doubt = near.value, near.error
+    beta = 1.0 if name == "geglu" and scaled else c.per_expert("beta_tensor", 1.0)
+    f, df, h, dh = gate_terms(c, name, *sides_of(f64(c["c_tensor"])[c.rows] * beta, layout))
+    terms = [prob * df * h, prob * f * dh]
+    sides = [incoming * term for term in terms]
+    _gradient(c, joined(*sides, layout), sides, joined(*(doubt * abs(term) for term in terms), layout))
+    unweighted = c.get("prob_tensor") is None and c.get("dprob_tensor") is None
+    if not (scaled and unweighted and "dbias_tensor" in keys):
+        c.dprob(incoming * f * h, c.get("dprob_tensor", 0), doubt * abs(f * h))
+    c.finish(keys + _recomputed_activation(c, prob * f * h))
 
 
 discrete_grouped_gemm_dswiglu = grouped_gemm_dglu
@@ -453,9 +495,9 @@ def grouped_gemm_dswiglu(c):
 
 
 def grouped_gemm_dsrelu(c):
-    incoming, r = c.product() * c.per_expert("alpha_tensor"), np.maximum(f64(c["c_tensor"])[c.rows], 0)
+    incoming, (r, slope) = c.product() * c.per_expert("alpha_tensor"), rectified(c, f64(c["c_tensor"])[c.rows])
     y, again, dtype = (
-        2 * r * incoming * c.per_row("prob_tensor"),
+        2 * r * slope * incoming * c.per_row("prob_tensor"),
         r * r * c.per_row("prob_tensor"),
         c.get("d_dtype", BF16),
     )

@@ -88,9 +88,12 @@ def through_jax_entry_point(fusion, arguments):
     """The arguments as that function takes them, or None if it has no parameter for one."""
     parameters = inspect.signature(getattr(fusemm, f"{fusion}_jax_sm100")).parameters
     given = {name: x for name, x in arguments.items() if x is not None or name in parameters}
-    if "b_tensor" in given and "b_tensor" not in parameters:
+    renamed = {}
+    # `test_natural_layouts.py` tries `b_tensor` where that is a keyword.
+    has_own_place = "b_tensor" in parameters and parameters["b_tensor"].kind is not inspect.Parameter.KEYWORD_ONLY
+    if "b_tensor" in given and not has_own_place:
         given |= {"n": len(given["b_tensor"])}
-    renamed = {"b_tensor": "b_ptrs", "sfb_tensor": "sfb_ptrs"} if "b_tensor" not in parameters else {}
+        renamed = {"b_tensor": "b_ptrs", "sfb_tensor": "sfb_ptrs"}
     implied = {"b_dtype", "dprob_tensor", "output_mode"} | ({"b_major"} if given.get("b_major") == "k" else set())
     implied |= {"w_out_in"} if given.get("w_out_in") else set()
     names = {name: renamed.get(name, name) for name in given if name in parameters or name not in implied}

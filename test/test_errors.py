@@ -16,6 +16,11 @@ GLU = cases.grouped("grouped_gemm_glu", "bf16", bias=BF16)
 DISCRETE = cases.grouped("grouped_gemm_glu", "mxfp8", discrete=True, **cases.MX)
 QUANT = cases.grouped("grouped_gemm_quant", "mxfp8", d_dtype=E4M3, **cases.MX)
 PLAIN, WGRAD = cases.grouped("grouped_gemm", "bf16"), cases.wgrad("nvfp4", **cases.BY_TOKEN)
+SMALL = {"sizes": (128,), "spare": 0, "n": 64, "k": 64}
+SRELU = cases.grouped("grouped_gemm_srelu", "nvfp4", **SMALL)
+HADAMARD = cases.grouped("grouped_gemm_glu_hadamard", "nvfp4", **SMALL)
+DGLU = cases.grouped("grouped_gemm_dglu", "bf16", **SMALL)
+MX_DGLU = cases.grouped("grouped_gemm_dglu", "mxfp8", d_dtype=E4M3, norm_const_tensor=cases.NORM, **SMALL)
 
 
 def to(value):
@@ -43,11 +48,11 @@ WRONG = [
     (SWIGLU, "mma_tiler_mn", to((100, 128)), "multiple of 32"),
     (SWIGLU, "cluster_shape_mn", to([8, 4]), "at most 16"),
     (SWIGLU, "stream", to("fast"), "CUstream"),
-    (GLU, "padded_offsets", to(np.zeros(5, np.int64)), "dtype mismatch"),
+    (GLU, "padded_offsets", to(np.zeros(5, np.int16)), "dtype mismatch"),
     (GLU, "padded_offsets", lambda x: x[:0], "shape mismatch"),
     (GLU, "alpha_tensor", lambda x: x[:-1], "shape mismatch"),
     (GLU, "prob_tensor", to(None), "is required"),
-    (GLU, "prob_tensor", to(np.zeros((370, 1, 1), F16)), "dtype mismatch"),
+    (GLU, "prob_tensor", to(np.zeros((370, 1, 1), np.float64)), "dtype mismatch"),
     (GLU, "bias_tensor", lambda x: x[:-1], "shape mismatch"),
     (GLU, "b_tensor", to(np.zeros((320, 160, 5), BF16)), "stride mismatch"),
     (GLU, "b_tensor", to(None), "and not both"),
@@ -76,6 +81,23 @@ WRONG = [
     (WGRAD, "global_scale_b", to(None), "is required"),
     (WGRAD, "wgrad_ptrs", to(np.zeros(4, np.int64)), "output_mode"),
     (WGRAD, "input_order", to("ragged"), "must be one of"),
+    (WGRAD, "sfa_tensor", lambda x: x[:-1], "need exactly 8192 elements"),
+    (SRELU, "sfb_tensor", to(np.zeros(511, E4M3)), "need exactly 512 elements"),
+    (SRELU, "tanh_clamp_scale", to(0.0), "finite and positive"),
+    (SWIGLU, "act_func", to("reglu"), "must be one of"),
+    (GLU, "glu_layout", to("halves"), "must be one of"),
+    (GLU, "compact_sfa_sf_warp", to(True), "FP8 or FP4"),
+    (DISCRETE, "glu_layout", to("gate_then_up"), "multiples of 64"),
+    (HADAMARD, "tanh_clamp_scale", to(1.0), "unless act_func is 'srelu'"),
+    (HADAMARD, "rht_sign_mask", to(65536), "0 to 65535"),
+    (HADAMARD, "rht_sign_mask", to(1.0), "an integer"),
+    ((HADAMARD[0], HADAMARD[1] | {"act_func": "srelu"}), "glu_layout", to("gate_then_up"), "has no gate"),
+    (DGLU, "generate_h", to(True), "FP8"),
+    (DGLU, "generate_d_col", to(False), "FP8"),
+    (DGLU, "activation_tensor", to(np.zeros((128, 128, 1), BF16)), "shape mismatch"),
+    (MX_DGLU, "generate_h", to(True), "multiple of 128"),
+    (MX_DGLU, "round_dgrad_to_input_dtype", to(True), "16-bit"),
+    (MX_DGLU, "activation_tensor", to(np.zeros((128, 64, 1), BF16)), "16-bit"),
 ]
 
 
@@ -91,6 +113,44 @@ def test_wrappers_name_the_argument(mutable, case, name, spoil, message):
     values, _targets = mutable.arguments(*case)
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         getattr(fusemm, f"{case[0]}_wrapper_sm100")(**spoiled(mutable, values, name, spoil))
+
+
+UNSUPPORTED = [
+    (SWIGLU, "act_func", "situglu"),
+    (GLU, "device_layout", True),
+    (GLU, "streaming_signal_capacity", 8),
+    (DGLU, "streaming_signal_workspace", np.zeros(8, np.int32)),
+    (QUANT, "streaming_output_notify", object()),
+    (WGRAD, "streaming_signal", np.zeros(8, np.int32)),
+    (WGRAD, "streaming_signal_rows", 256),
+    (WGRAD, "scheduler_counter_tensor", np.zeros(1, np.int32)),
+]
+
+
+@pytest.mark.parametrize(("case", "name", "value"), UNSUPPORTED, ids=[row[1] for row in UNSUPPORTED])
+def test_what_cannot_be_honoured_is_refused(mutable, case, name, value):
+    with pytest.raises(NotImplementedError, match=f"^{name} "):
+        mutable.run(case[0], case[1] | {name: value})
+
+
+def test_the_activation_may_overlap_no_operand(mutable):
+    values, _ = mutable.arguments(*DGLU)
+    room = mutable.array(np.full((256, 64, 1), 7, BF16))
+    values |= {"a_tensor": room[:128], "activation_tensor": room[128:]}
+    fusemm.grouped_gemm_dglu_wrapper_sm100(**values)  # So that the next call is a warm one.
+    with pytest.raises(ValueError, match="activation_tensor must not overlap a_tensor"):
+        fusemm.grouped_gemm_dglu_wrapper_sm100(**values | {"activation_tensor": room[127:255]})
+    untouched(mutable, [room[:128]])
+
+
+@pytest.mark.parametrize("fusion", ["grouped_gemm_dglu", "grouped_gemm_dsrelu", "discrete_grouped_gemm_dswiglu"])
+def test_fp8_gradients_need_their_scales(fusion):
+    case = cases.grouped(fusion, "mxfp8", **SMALL)
+    values, _targets = library("numpy").arguments(*case)
+    values["d_row_tensor"] = np.zeros(values["c_tensor"].shape, E4M3)
+    op, _ = construct(class_of(*case), values | {"num_experts": 1, "b_shape": (64, 64)} if "n" in values else values)
+    with pytest.raises(ValueError, match="sfd_row, sfd_col, and norm_const are required"):
+        op.check_support()
 
 
 def untouched(lib, outputs):
@@ -110,7 +170,7 @@ def compiled_glu(lib):
 
 UNLIKE = [
     ("a_tensor", lambda x: x[:-1], r"prob_tensor shape mismatch"),
-    ("prob_tensor", to(np.ones((370, 1, 1), BF16)), "prob_tensor dtype mismatch"),
+    ("prob_tensor", to(np.ones((370, 1, 1), BF16)), "prob_tensor differs from its sample"),
     ("bias_tensor", to(None), "bias_tensor was sampled"),
     ("bias_tensor", to(np.ones((320, 5), F32)), "bias_tensor differs from its sample"),
     ("b_tensor", to(np.ones((5, 160, 320), BF16).T), "b_tensor differs from its sample"),

@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 from libraries import bits, class_of, construct, library, pack
-from oracle import BF16, F32, FP4, Near, f64
+from oracle import BF16, E4M3, F32, FP4, Near, f64
 
 import fusemm
 
@@ -54,7 +54,7 @@ def test_the_older_order_of_columnwise_scales(lib):
 
 def test_columnwise_results_feed_wgrad(mutable):
     fusion, arguments = cases.grouped(
-        "grouped_gemm_glu", "mxfp8", d_dtype=cases.E4M3, discrete_col_sfd=True, **cases.MX | {"spare": 0}
+        "grouped_gemm_glu", "mxfp8", d_dtype=E4M3, discrete_col_sfd=True, **cases.MX | {"spare": 0}
     )
     found = mutable.run(fusion, arguments)
     d, scales = found["d_col_tensor"][..., 0], found["sfd_col_tensor"].transpose(5, 2, 4, 0, 1, 3).reshape(256, -1)
@@ -121,3 +121,86 @@ def test_no_rows(lib):
     result = fusemm.grouped_gemm_swiglu_wrapper_sm100(**values | empty)
     assert result["d_tensor"].shape == (0, 160, 1)
     Near.of(np.full((2, 1), -np.inf)).check("amax", lib.numpy(result["amax_tensor"]), F32)
+
+
+def test_only_dswiglu_has_no_scales_without_rows(lib):
+    def results(fusion):
+        case = cases.grouped(fusion, "mxfp8", (0,), 64, 64, spare=0, d_dtype=E4M3, norm_const_tensor=cases.NORM)
+        found = lib.run(*case)
+        return found["sfd_row_tensor"], found["sfd_col_tensor"]
+
+    assert results("grouped_gemm_dswiglu") == (None, None)
+    assert [scales.size for scales in results("grouped_gemm_dglu")] == [0, 0]
+
+
+def built(lib, fusion, arguments, **replaced):
+    """A class for the wrapper's results, the arguments of its `execute`, and the results zeroed."""
+    values, _ = lib.arguments(fusion, arguments)
+    results = getattr(fusemm, f"{fusion}_wrapper_sm100")(**values)
+    outputs = {key: x if x is None else lib.array(np.zeros_like(lib.numpy(x))) for key, x in results.items()}
+    return *construct(class_of(fusion, arguments), values | outputs | replaced), outputs
+
+
+def test_a_block_scaled_glu_class_may_store_no_c(mutable):
+    fusion, arguments = cases.grouped("grouped_gemm_glu", "nvfp4", (70, 9), 64, 64, spare=0)
+    op, inputs, outputs = built(mutable, fusion, arguments, c_tensor=None)
+    op(**inputs)
+    wanted = mutable.run(fusion, arguments)["d_tensor"]
+    np.testing.assert_array_equal(bits(mutable.numpy(outputs["d_tensor"])), bits(wanted))
+
+
+def test_glu_executes_with_the_constructors_situ_beta1_unless_told_another(mutable):
+    fusion, arguments = cases.grouped("grouped_gemm_glu", "bf16", (70,), 64, 64, act_func="situglu", situ_beta1=0.5)
+    op, inputs, outputs = built(mutable, fusion, arguments)
+    for given, used in ((None, 0.5), (4.0, 4.0)):
+        op(**inputs | {"situ_beta1": given})
+        oracle.check(fusion, arguments | {"situ_beta1": used}, mutable.results(fusion, arguments, outputs, {}))
+
+
+def test_dense_weight_dswiglu_may_cast_to_fp8_and_takes_a_workspace(mutable):
+    fusion, arguments = cases.grouped(
+        "grouped_gemm_dswiglu", "mxfp8", (128,), 64, 64, spare=0, d_dtype=F32, norm_const_tensor=cases.NORM
+    )
+    d = mutable.array(np.zeros((128, 128, 1), E4M3))
+    unscaled = dict.fromkeys(["sfd_row_tensor", "sfd_col_tensor", "norm_const_tensor"])
+    op, inputs, _ = built(mutable, fusion, arguments, d_row_tensor=d, **unscaled)
+    op(**inputs, workspace=mutable.array(np.zeros(op.scratch_workspace_bytes(), np.uint8)))
+    Near.of(f64(mutable.run(fusion, arguments)["d_row_tensor"])).check("d", mutable.numpy(d), E4M3)
+
+
+def test_each_bit_of_the_sign_mask_negates_its_own_row(mutable):
+    """`d` has the mask's signs down each 16 rows, so only that mask, or its complement, gathers all in one row."""
+    mask = 0xB2C5
+    signs = np.array([1 - 2 * (mask >> row & 1) for row in range(16)], F32)
+    fusion, arguments = cases.grouped("grouped_gemm_glu_hadamard", "mxfp8", (16,), 64, 32, spare=0, act_func="srelu")
+    arguments["a_tensor"][:] = arguments["a_tensor"][0]
+    arguments["sfa_tensor"][:] = 1
+    arguments["prob_tensor"] = signs.reshape(16, 1, 1)
+    found = mutable.run(fusion, arguments | {"rht_sign_mask": mask})
+    assert found["post_rht_amax_tensor"].item() == 4 * abs(f64(found["d_tensor"])).max() > 0
+    matrix = mutable.array(np.ones((16, 16), BF16))
+    op, _, _ = built(mutable, fusion, arguments, rht_sign_mask=mask, hadamard_tensor=matrix)
+    with pytest.raises(ValueError, match=r"sample_hadamard .*rht_sign_mask"):
+        op.check_support()
+
+
+def test_a_wide_tanh_clamp_keeps_small_values_accurate(mutable):
+    case = cases.grouped("grouped_gemm_srelu", "nvfp4", (70,), 64, 64, d_dtype=F32, tanh_clamp_scale=1e6)
+    oracle.check(*case, mutable.run(*case))
+
+
+def test_int64_offsets_keep_every_digit_and_wrong_ones_are_clamped(mutable):
+    rows = 0x12345
+    a, b = (mutable.array(np.ones(shape, BF16)) for shape in ((rows, 8), (3, 8, 8)))
+    ends, alpha = mutable.array(np.array([-5, 0x1ABC, 2**30], np.int64)), mutable.array(np.array([1, 2, 3], F32))
+    d = fusemm.grouped_gemm_wrapper_sm90(a, ends, alpha, b, prob_tensor=mutable.array(np.ones(rows, F32)))["d_tensor"]
+    np.testing.assert_array_equal(f64(mutable.numpy(d)[:, 0]), np.where(np.arange(rows) < 0x1ABC, 16, 24))
+
+
+def test_the_size_of_wgrads_workspace():
+    size = fusemm.get_grouped_gemm_wgrad_workspace_size_sm100
+    assert size(3) == size(3, input_order="tensor_ragged") == 1536
+    assert size(3, output_mode="discrete", atomic_counter_claim=True) == 1924
+    for name, wrong in (("num_experts", 0), ("output_mode", "sparse"), ("input_order", "ragged")):
+        with pytest.raises(ValueError, match=name):
+            size(**{"num_experts": 3, name: wrong})

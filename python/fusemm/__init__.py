@@ -2,6 +2,7 @@
 
 - Layers: `linear`, `mlp` and `moe` are differentiable, and take weights from `quantize`.
 - Fusions: cuDNN frontend's GEMM fusions under their own names, each as a class, a wrapper and a JAX function.
+  `install_as_cudnn` lets code that says `import cudnn` reach them.
 - Your own: `epilogue` turns a formula into a fusion, and `kernel` wraps a CuTeDSL kernel.
 - Frameworks: `fusemm.torch` and `fusemm.jax` hold drop-ins and expert parallelism.
 
@@ -63,6 +64,8 @@ _EXPORTS = {
         "GroupedGemmGluHadamardQuantSm100",
         "grouped_gemm_glu_hadamard_quant_wrapper_sm100",
         "grouped_gemm_glu_hadamard_quant_jax_sm100",
+        "grouped_gemm_glu_hadamard_jax_forward",
+        "grouped_gemm_glu_hadamard_quant_jax_forward",
     ),
     "fusions.grouped_linear": (
         "GroupedGemmSm100",
@@ -71,17 +74,22 @@ _EXPORTS = {
         "GroupedGemmQuantSm100",
         "grouped_gemm_quant_wrapper_sm100",
         "grouped_gemm_quant_jax_sm100",
+        "GroupedGemmSm90",
+        "grouped_gemm_wrapper_sm90",
+        "grouped_gemm_quant_jax_forward",
     ),
     "fusions.grouped_srelu": (
         "GroupedGemmSreluSm100",
         "grouped_gemm_srelu_wrapper_sm100",
         "grouped_gemm_srelu_jax_sm100",
+        "grouped_gemm_srelu_jax_forward",
     ),
     "fusions.grouped_wgrad": (
         "WGradInputOrder",
         "GroupedGemmWgradSm100",
         "grouped_gemm_wgrad_wrapper_sm100",
         "grouped_gemm_wgrad_jax_sm100",
+        "get_grouped_gemm_wgrad_workspace_size_sm100",
     ),
     "fusions.proj_rope": (
         "GemmProjRopeMxfp8Bf16InSm100",
@@ -90,14 +98,16 @@ _EXPORTS = {
         "gemm_proj_rope_mxfp8_jax_sm100",
     ),
     "fusions.custom": ("epilogue",),
+    "cudnn_imports": ("install_as_cudnn",),
     "tools.tuning": ("tuning",),
     "raw.api": ("kernel",),
     "layers.activation": ("Activation",),
     "layers.api": ("linear", "mlp", "moe"),
     "quantization": ("QuantizedTensor", "dequantize", "quantize"),
 }
-_MODULES = ("api_base", "datatypes", "formula", "jax", "pushpull", "tensor_adapter", "torch")
+_MODULES = ("api_base", "datatypes", "formula", "jax", "ops", "pushpull", "tensor_adapter", "torch")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+_CATALOGUE = tuple(name for name, home in _HOMES.items() if home.startswith("fusions.") and name != "epilogue")
 _DEPENDENCIES = "nvidia-cutlass-dsl apache-tvm-ffi cuda-python numpy ml_dtypes"
 
 
@@ -121,12 +131,14 @@ if TYPE_CHECKING:
     from . import datatypes as datatypes
     from . import formula as formula
     from . import jax as jax
+    from . import ops as ops
     from . import pushpull as pushpull
     from . import tensor_adapter as tensor_adapter
     from . import torch as torch
     from .api_base import APIBase as APIBase
     from .api_base import TensorDesc as TensorDesc
     from .api_base import TupleDict as TupleDict
+    from .cudnn_imports import install_as_cudnn as install_as_cudnn
     from .fusions.custom import epilogue as epilogue
     from .fusions.dense_amax import GemmAmaxSm100 as GemmAmaxSm100
     from .fusions.dense_amax import gemm_amax_jax_sm100 as gemm_amax_jax_sm100
@@ -167,7 +179,11 @@ if TYPE_CHECKING:
     from .fusions.grouped_glu import grouped_gemm_swiglu_wrapper_sm100 as grouped_gemm_swiglu_wrapper_sm100
     from .fusions.grouped_hadamard import GroupedGemmGluHadamardQuantSm100 as GroupedGemmGluHadamardQuantSm100
     from .fusions.grouped_hadamard import GroupedGemmGluHadamardSm100 as GroupedGemmGluHadamardSm100
+    from .fusions.grouped_hadamard import grouped_gemm_glu_hadamard_jax_forward as grouped_gemm_glu_hadamard_jax_forward
     from .fusions.grouped_hadamard import grouped_gemm_glu_hadamard_jax_sm100 as grouped_gemm_glu_hadamard_jax_sm100
+    from .fusions.grouped_hadamard import (
+        grouped_gemm_glu_hadamard_quant_jax_forward as grouped_gemm_glu_hadamard_quant_jax_forward,
+    )
     from .fusions.grouped_hadamard import (
         grouped_gemm_glu_hadamard_quant_jax_sm100 as grouped_gemm_glu_hadamard_quant_jax_sm100,
     )
@@ -178,16 +194,23 @@ if TYPE_CHECKING:
         grouped_gemm_glu_hadamard_wrapper_sm100 as grouped_gemm_glu_hadamard_wrapper_sm100,
     )
     from .fusions.grouped_linear import GroupedGemmQuantSm100 as GroupedGemmQuantSm100
+    from .fusions.grouped_linear import GroupedGemmSm90 as GroupedGemmSm90
     from .fusions.grouped_linear import GroupedGemmSm100 as GroupedGemmSm100
     from .fusions.grouped_linear import grouped_gemm_jax_sm100 as grouped_gemm_jax_sm100
+    from .fusions.grouped_linear import grouped_gemm_quant_jax_forward as grouped_gemm_quant_jax_forward
     from .fusions.grouped_linear import grouped_gemm_quant_jax_sm100 as grouped_gemm_quant_jax_sm100
     from .fusions.grouped_linear import grouped_gemm_quant_wrapper_sm100 as grouped_gemm_quant_wrapper_sm100
+    from .fusions.grouped_linear import grouped_gemm_wrapper_sm90 as grouped_gemm_wrapper_sm90
     from .fusions.grouped_linear import grouped_gemm_wrapper_sm100 as grouped_gemm_wrapper_sm100
     from .fusions.grouped_srelu import GroupedGemmSreluSm100 as GroupedGemmSreluSm100
+    from .fusions.grouped_srelu import grouped_gemm_srelu_jax_forward as grouped_gemm_srelu_jax_forward
     from .fusions.grouped_srelu import grouped_gemm_srelu_jax_sm100 as grouped_gemm_srelu_jax_sm100
     from .fusions.grouped_srelu import grouped_gemm_srelu_wrapper_sm100 as grouped_gemm_srelu_wrapper_sm100
     from .fusions.grouped_wgrad import GroupedGemmWgradSm100 as GroupedGemmWgradSm100
     from .fusions.grouped_wgrad import WGradInputOrder as WGradInputOrder
+    from .fusions.grouped_wgrad import (
+        get_grouped_gemm_wgrad_workspace_size_sm100 as get_grouped_gemm_wgrad_workspace_size_sm100,
+    )
     from .fusions.grouped_wgrad import grouped_gemm_wgrad_jax_sm100 as grouped_gemm_wgrad_jax_sm100
     from .fusions.grouped_wgrad import grouped_gemm_wgrad_wrapper_sm100 as grouped_gemm_wgrad_wrapper_sm100
     from .fusions.proj_rope import GemmProjRopeMxfp8Bf16InSm100 as GemmProjRopeMxfp8Bf16InSm100

@@ -15,6 +15,8 @@ from ..tensor_adapter.protocol import ArrayInfo, Device, adapter_for, adapter_na
 Pair = tuple[int, int]
 Shape = tuple[int, ...]
 
+MX_BLOCK = 32
+
 
 class Fusion(Operation):
     """A definition, and the keys of its wrapper's result in their order."""
@@ -36,11 +38,21 @@ class Fusion(Operation):
 
 def stacked_weights(arguments: dict[str, Any]) -> dict[str, Any]:
     """Lets a JAX entry point take the weights and their scales themselves in place of pointers to them."""
-    if getattr(arguments["b_ptrs"], "ndim", 1) == 3:
+    if arguments.get("b_tensor") is None and getattr(arguments["b_ptrs"], "ndim", 1) == 3:
         arguments["b_tensor"] = arguments.pop("b_ptrs")
-        arguments["sfb_tensor"] = arguments.pop("sfb_ptrs", None)
+        if arguments.get("sfb_tensor") is None:
+            arguments["sfb_tensor"] = arguments.pop("sfb_ptrs", None)
+    if arguments.get("b_tensor") is not None:
         arguments["stacked_n"] = arguments.pop("n")
     return arguments
+
+
+def jax_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """From the `locals()` of a JAX entry point that takes either `b_ptrs` or the keyword `b_tensor`."""
+    if arguments["sfa_tensor"] is None and arguments["sf_vec_size"] == MX_BLOCK:  # The default, which needs scales.
+        arguments["sf_vec_size"] = None
+    arguments["omits_unused"] = arguments["b_tensor"] is not None
+    return stacked_weights(arguments)
 
 
 def _as_stored(sample: TensorDesc) -> ArrayInfo:

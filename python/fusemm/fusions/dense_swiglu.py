@@ -1,4 +1,4 @@
-"""Dense GEMM with SwiGLU. Up comes before gate here, the opposite of the grouped fusions."""
+"""Dense GEMM with SwiGLU or GeGLU. Up comes before gate here, the opposite of the grouped fusions."""
 
 import cutlass
 
@@ -6,14 +6,17 @@ from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, E8M0, F16, F32, FP4, FP8, WIDE
 from ..formats.layouts import COLUMNS
-from ..formula.activations import silu
 from ..program.call import Call
 from .base import Fusion, FusionAPI, Pair
+from .gates import gate_factors
 from .products import E8M0_STORAGE, NARROW, Scaling, dense_product, input_dtype
 from .results import quantizes, store_amax, store_quantized, store_result
 
 
 def _define(call: Call) -> None:
+    if call.get("act_func") == "situglu":
+        call.fail("act_func", "'situglu' is offered by the grouped fusions only", NotImplementedError)
+    name = call.choice("act_func", ("swiglu", "geglu"), "swiglu")
     scaled = any(map(call.has, ("sfa_tensor", "sfb_tensor", "amax_tensor", "sfc_tensor", "norm_const_tensor")))
     if scaled:
         call.array("sfa_tensor")  # Each of the others needs it.
@@ -21,7 +24,8 @@ def _define(call: Call) -> None:
     outputs = (*WIDE, *FP8) if scaled else WIDE
     z = e.acc * e.scalar("alpha", 1.0)
     up, gate = e.split(z)
-    y = up * silu(gate).value
+    of_gate, of_up = gate_factors(e, name, gate, up)
+    y = of_up.value * of_gate.value
     store_result(e, "ab12_tensor", e.output_dtype("ab12_tensor", "ab12_dtype", outputs, F32), z)
     dtype = e.output_dtype("c_tensor", "c_dtype", outputs, F16)
     if scaling and dtype in FP8:
@@ -38,7 +42,7 @@ SWIGLU = Fusion(_define, "ab12_tensor", "c_tensor", "sfc_tensor", "amax_tensor")
 
 
 class GemmSwigluSm100(FusionAPI):
-    """`ab12 = alpha * a @ b.T` and `c = up * silu(gate)`. Only the `alpha` of `execute` counts.
+    """`ab12 = alpha * a @ b.T` and `c = act(gate, up)`. Only the `alpha` of `execute` counts.
 
     It is built from samples, and `execute` writes into the caller's arrays. `gemm_swiglu_wrapper_sm100` describes them,
     and allocates the results itself.
@@ -64,6 +68,7 @@ class GemmSwigluSm100(FusionAPI):
         sf_vec_size: int = 16,
         vector_f32: bool = False,
         ab12_stages: int = 4,
+        act_func: str = "swiglu",
     ) -> None:
         super().__init__(locals())
 
@@ -80,6 +85,10 @@ class GemmSwigluSm100(FusionAPI):
         norm_const_tensor: Array = None,
         alpha: float = 1.0,
         current_stream: Stream = None,
+        linear_offset: float | None = None,
+        geglu_alpha: float = 1.702,
+        glu_clamp_max: float = 7.0,
+        glu_clamp_min: float = -7.0,
     ) -> None:
         """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
@@ -102,11 +111,16 @@ def gemm_swiglu_wrapper_sm100(
     vector_f32: bool = False,
     ab12_stages: int = 4,
     stream: Stream = None,
+    act_func: str = "swiglu",
+    linear_offset: float | None = None,
+    geglu_alpha: float = 1.702,
+    glu_clamp_max: float = 7.0,
+    glu_clamp_min: float = -7.0,
 ) -> TupleDict:
-    """The product `ab12 = alpha * a @ b.T`, and `c = up * silu(gate)` of its columns.
+    """The product `ab12 = alpha * a @ b.T`, and `c = act(gate, up)` of its columns.
 
     `a_tensor` is `(M, K, L)` and `b_tensor` `(N, K, L)`, block-scaled if `sfa_tensor` and `sfb_tensor` are given. Up
-    and gate alternate in runs of 32 columns, up first.
+    and gate alternate in runs of 32 columns, up first. `act_func` is "swiglu", or "geglu" with the last four constants.
 
     Returns:
         ab12_tensor: `(M, N, L)`.
@@ -131,6 +145,11 @@ def gemm_swiglu_jax_sm100(
     sf_vec_size: int = 16,
     vector_f32: bool = False,
     ab12_stages: int = 4,
+    act_func: str = "swiglu",
+    linear_offset: float | None = None,
+    geglu_alpha: float = 1.702,
+    glu_clamp_max: float = 7.0,
+    glu_clamp_min: float = -7.0,
 ) -> tuple[Array, Array]:
     """`gemm_swiglu_wrapper_sm100` with cuDNN frontend's JAX signature. Returns `(ab12, c)`."""
     result = SWIGLU.wrap(locals())

@@ -1,14 +1,17 @@
 """The backward pass of a squared ReLU, fused into the GEMM that makes its incoming gradient."""
 
+from typing import Any
+
 import cutlass
 
 from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.layouts import ROWS
-from ..formula.activations import squared_relu
 from ..program.call import Call
 from . import workspaces
-from .base import Fusion, FusionAPI, Pair, Shape, stacked_weights
+from .base import Fusion, FusionAPI, Pair, Shape, jax_arguments
+from .features import supports
+from .gates import srelu
 from .gradients import SAVED, add_bias_gradient, dprob_view, store_gradient
 from .products import NARROW, grouped_product
 from .results import store_quantized, store_result
@@ -17,7 +20,7 @@ from .results import store_quantized, store_result
 def _define(call: Call) -> None:
     e, scaling = grouped_product(call, NARROW, backward=True)
     assert scaling
-    activation = squared_relu(e.tile("c_tensor", SAVED))
+    activation = srelu(e, e.tile("c_tensor", SAVED))
     incoming = e.acc * e.per_group("alpha_tensor")
     prob = e.per_row("prob_tensor", 1.0)
     gradient = activation.slope * incoming * prob
@@ -105,6 +108,7 @@ class GroupedGemmDsreluSm100(FusionAPI):
         use_dynamic_sched: bool = False,
         use_dsrelu_reuse: bool = False,
         deterministic: bool = False,
+        tanh_clamp_scale: float | None = None,
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
@@ -139,6 +143,7 @@ class GroupedGemmDsreluSm100(FusionAPI):
         self._execute(locals())
 
 
+@supports()
 def grouped_gemm_dsrelu_wrapper_sm100(
     a_tensor: Array,
     b_tensor: Array = None,
@@ -169,12 +174,14 @@ def grouped_gemm_dsrelu_wrapper_sm100(
     use_dsrelu_reuse: bool = False,
     deterministic: bool | None = None,
     current_stream: Stream = None,
+    tanh_clamp_scale: float | None = None,
 ) -> TupleDict:
     """The backward pass of `grouped_gemm_srelu`'s activation, from `g = alpha * a @ b.T` and `r = relu(c)`.
 
     `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
     experts. The weights are `b_tensor`, `(N, K, L)`, or the pointers `b_ptrs` with `n`. Here `a` is the next layer's
-    incoming gradient, `b` its weights, and `c_tensor` the saved pre-activation, `(M, N, 1)`.
+    incoming gradient, `b` its weights, and `c_tensor` the saved pre-activation, `(M, N, 1)`. With a
+    `tanh_clamp_scale` of `s`, `r = s t` for `t = tanh(relu(c) / s)`, and `d_row` gains the factor `1 - t^2`.
 
     Returns:
         d_row_tensor: `2 r g prob`. It is quantised along its rows if it and the inputs are FP8.
@@ -195,10 +202,10 @@ def grouped_gemm_dsrelu_jax_sm100(
     padded_offsets: Array,
     alpha_tensor: Array,
     prob_tensor: Array,
-    b_ptrs: Array,
-    sfb_ptrs: Array,
-    n: int,
-    norm_const_tensor: Array,
+    b_ptrs: Array = None,
+    sfb_ptrs: Array = None,
+    n: int | None = None,
+    norm_const_tensor: Array = None,
     b_dtype: DType = None,
     b_major: str = "k",
     d_dtype: DType = cutlass.Float8E4M3FN,
@@ -211,9 +218,14 @@ def grouped_gemm_dsrelu_jax_sm100(
     discrete_col_sfd: bool = False,
     use_dynamic_sched: bool = False,
     use_dsrelu_reuse: bool = False,
-) -> tuple[Array, ...]:
+    *,
+    b_tensor: Array = None,
+    sfb_tensor: Array = None,
+) -> Any:
     """`grouped_gemm_dsrelu_wrapper_sm100` with cuDNN frontend's JAX signature.
 
-    Returns the wrapper's results as a tuple. The pointers may also be the weights and scales themselves.
+    With pointers, which may also be the weights and scales themselves, it returns the wrapper's results as a tuple.
+    With the keyword `b_tensor` it returns the wrapper's `TupleDict`, in which an unquantised `d_col` is None.
     """
-    return tuple(DSRELU.wrap(stacked_weights(locals())))
+    result = DSRELU.wrap(jax_arguments(dict(locals())))
+    return tuple(result) if b_tensor is None else result

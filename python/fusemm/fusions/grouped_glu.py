@@ -1,6 +1,7 @@
 """Grouped GEMM with a gated activation, gate first. Its three names differ only in the arguments that they offer."""
 
 from functools import partial
+from typing import Any
 
 import cutlass
 
@@ -8,8 +9,10 @@ from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, FP8, HALF, WIDE
 from ..program.call import Call
-from .base import Fusion, FusionAPI, Pair, Shape, stacked_weights
-from .gates import GATED, activate, pre_activation
+from .base import Fusion, FusionAPI, Pair, Shape, jax_arguments, stacked_weights
+from .features import supports
+from .gates import GATED, activate, gate_layout, pre_activation
+from .launch_options import check_launch_options
 from .products import NARROW, grouped_product, input_dtype, reject_discrete_options
 from .results import (
     ANY_OUTPUT,
@@ -24,8 +27,15 @@ from .results import (
 KEYS = ("c_tensor", "d_tensor", "d_col_tensor", "amax_tensor", "sfd_row_tensor", "sfd_col_tensor")
 
 
+def _stores_c(call: Call, scaled: bool) -> bool:
+    """Block-scaled calls store it unasked, but for a class without the array and the JAX entry point."""
+    unasked = not call.flag("omits_unused") if call.allocating else call.has("c_tensor")
+    return call.flag("generate_c") or (scaled and unasked)
+
+
 def _define(call: Call, inputs: tuple[str, ...]) -> None:
-    e, scaling = grouped_product(call, inputs, gated=True)
+    check_launch_options(call)
+    e, scaling = grouped_product(call, inputs, gated=True, gate_layout=gate_layout(call))
     reject_discrete_options(call)
     if not scaling:
         reject_scaled_options(e)
@@ -33,7 +43,7 @@ def _define(call: Call, inputs: tuple[str, ...]) -> None:
     z = pre_activation(e)
     activation = activate(e, call.choice("act_func", GATED, "swiglu"), z)
     y = activation * e.per_row("prob_tensor", default=1.0 if scaling else None)
-    if scaling or call.flag("generate_c"):
+    if _stores_c(call, bool(scaling)):
         store_result(e, "c_tensor", e.output_dtype("c_tensor", "c_dtype", outputs, BF16), z)
     dtype = e.output_dtype("d_tensor", "d_dtype", outputs, BF16)
     quantized = quantizes(e, RESULT_SCALES, in_wrapper=input_dtype(e) in FP8)
@@ -80,7 +90,7 @@ class GroupedGemmGluSm100(FusionAPI):
         cluster_shape_mn: Pair | None = None,
         sf_vec_size: int = 16,
         sf_fp8_dtype_override: str | None = None,
-        vector_f32: bool = False,
+        vector_f32: bool | None = None,
         m_aligned: int = 256,
         discrete_col_sfd: bool = False,
         act_func: str = "swiglu",
@@ -89,6 +99,15 @@ class GroupedGemmGluSm100(FusionAPI):
         use_dynamic_sched: bool = False,
         use_single_group_runtime_offsets: bool = False,
         generate_c: bool = False,
+        *,
+        sample_scheduler_counter: Array = None,
+        glu_layout: str = "interleaved_32",
+        streaming_signal_capacity: int | None = None,
+        device_layout: bool = False,
+        use_pdl: bool = False,
+        launch_pdl_dependents_at_entry: bool = False,
+        compact_sfa_sf_warp: bool = False,
+        producer_is_pdl_primary: bool = False,
     ) -> None:
         super().__init__(locals())
 
@@ -115,19 +134,18 @@ class GroupedGemmGluSm100(FusionAPI):
         geglu_alpha: float = 1.702,
         glu_clamp_max: float = 7.0,
         glu_clamp_min: float = -7.0,
-        situ_beta1: float = 4.0,
+        situ_beta1: float | None = None,
         situ_beta2: float = 25.0,
         current_stream: Stream = None,
+        *,
+        scheduler_counter_tensor: Array = None,
+        streaming_signal_workspace: Array = None,
     ) -> None:
-        """Enqueues the work on arrays that are like the samples."""
-        left_at_default = situ_beta1 == 4.0
-        if self._options["act_func"] == "situglu" and left_at_default and self._options["situ_beta1"] != situ_beta1:
-            raise ValueError(
-                f"situ_beta1 was {self._options['situ_beta1']} in the constructor; pass it to execute() too"
-            )
+        """Enqueues the work on arrays that are like the samples. `situ_beta1` is the constructor's by default."""
         self._execute(locals())
 
 
+@supports(bf16=True, gated=True)
 def grouped_gemm_glu_wrapper_sm100(
     a_tensor: Array,
     sfa_tensor: Array,
@@ -150,7 +168,7 @@ def grouped_gemm_glu_wrapper_sm100(
     mma_tiler_mn: Pair = (256, 256),
     cluster_shape_mn: Pair | None = None,
     sf_vec_size: int = 16,
-    vector_f32: bool = False,
+    vector_f32: bool | None = None,
     m_aligned: int = 256,
     discrete_col_sfd: bool = False,
     act_func: str = "swiglu",
@@ -165,12 +183,23 @@ def grouped_gemm_glu_wrapper_sm100(
     current_stream: Stream = None,
     generate_c: bool = False,
     sf_fp8_dtype_override: str | None = None,
+    *,
+    scheduler_counter_tensor: Array = None,
+    glu_layout: str = "interleaved_32",
+    streaming_signal_capacity: int | None = None,
+    streaming_signal_workspace: Array = None,
+    device_layout: bool = False,
+    use_pdl: bool = False,
+    launch_pdl_dependents_at_entry: bool = False,
+    compact_sfa_sf_warp: bool = False,
+    producer_is_pdl_primary: bool = False,
 ) -> TupleDict:
     """Per expert, `c = alpha * a @ b.T + bias` and `d = act(gate, up) * prob`, for 16-bit or block-scaled inputs.
 
     `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
     experts. The weights are `b_tensor`, `(N, K, L)`, or the pointers `b_ptrs` with `n`. Gate and up alternate in runs
-    of 32 columns, gate first. `act_func` is "swiglu", "geglu" or "situglu".
+    of 32 columns, gate first, or are the two halves with `glu_layout="gate_then_up"`. `act_func` is "swiglu", "geglu"
+    or "situglu".
 
     Returns:
         c_tensor: `(M, N, 1)`, the pre-activation. With 16-bit inputs it needs `generate_c`.
@@ -186,9 +215,9 @@ def grouped_gemm_glu_jax_sm100(
     a_tensor: Array,
     padded_offsets: Array,
     alpha_tensor: Array,
-    b_ptrs: Array,
-    n: int,
-    prob_tensor: Array,
+    b_ptrs: Array = None,
+    n: int | None = None,
+    prob_tensor: Array = None,
     c_dtype: DType = cutlass.BFloat16,
     d_dtype: DType = cutlass.BFloat16,
     acc_dtype: DType = cutlass.Float32,
@@ -199,12 +228,27 @@ def grouped_gemm_glu_jax_sm100(
     linear_offset: float | None = None,
     generate_c: bool = False,
     use_dynamic_sched: bool = False,
-) -> tuple[Array, Array]:
+    *,
+    b_tensor: Array = None,
+    sfa_tensor: Array = None,
+    sfb_tensor: Array = None,
+    norm_const_tensor: Array = None,
+    discrete_col_sfd: bool = False,
+    geglu_alpha: float = 1.702,
+    glu_clamp_max: float = 7.0,
+    glu_clamp_min: float = -7.0,
+    sf_vec_size: int = 32,
+    situ_beta1: float = 4.0,
+    situ_beta2: float = 25.0,
+) -> Any:
     """`grouped_gemm_glu_wrapper_sm100` with cuDNN frontend's JAX signature.
 
-    Returns `(d, c)`. `b_ptrs` may also be the weights themselves, `(L, N, K)`.
+    With `b_ptrs`, which may also be the weights themselves, `(L, N, K)`, it returns `(d, c)`. With the keyword
+    `b_tensor` it returns the wrapper's `TupleDict`, in which `c` needs `generate_c` and an unquantised `d_col` is None.
     """
-    result = GLU.wrap(stacked_weights(locals()))
+    result = GLU.wrap(jax_arguments(dict(locals())))
+    if b_tensor is not None:
+        return result
     return result["d_tensor"], result["c_tensor"]
 
 
@@ -240,6 +284,7 @@ class GroupedGemmSwigluSm100(FusionAPI):
         vector_f32: bool = False,
         m_aligned: int = 256,
         discrete_col_sfd: bool = False,
+        glu_layout: str = "interleaved_32",
     ) -> None:
         super().__init__(locals())
 
@@ -265,6 +310,7 @@ class GroupedGemmSwigluSm100(FusionAPI):
         self._execute(locals())
 
 
+@supports(gated=True)
 def grouped_gemm_swiglu_wrapper_sm100(
     a_tensor: Array,
     b_tensor: Array,
@@ -285,11 +331,13 @@ def grouped_gemm_swiglu_wrapper_sm100(
     m_aligned: int = 256,
     discrete_col_sfd: bool = False,
     current_stream: Stream = None,
+    glu_layout: str = "interleaved_32",
 ) -> TupleDict:
     """Per expert, `c = alpha * a @ b.T` and `d = silu(gate) * up * prob`, for block-scaled inputs.
 
     `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
-    experts. The weights are `b_tensor`, `(N, K, L)`. Gate and up alternate in runs of 32 columns, gate first.
+    experts. The weights are `b_tensor`, `(N, K, L)`. Gate and up alternate in runs of 32 columns, gate first, or are
+    the two halves with `glu_layout="gate_then_up"`.
 
     Returns:
         c_tensor: `(M, N, 1)`, the pre-activation.
@@ -341,6 +389,7 @@ class DiscreteGroupedGemmSwigluSm100(FusionAPI):
         act_func: str = "swiglu",
         b_major: str = "k",
         use_dynamic_sched: bool = False,
+        glu_layout: str = "interleaved_32",
     ) -> None:
         super().__init__(locals())
 
@@ -371,6 +420,7 @@ class DiscreteGroupedGemmSwigluSm100(FusionAPI):
         self._execute(locals())
 
 
+@supports(gated=True)
 def discrete_grouped_gemm_swiglu_wrapper_sm100(
     a_tensor: Array,
     b_ptrs: Array,
@@ -401,12 +451,13 @@ def discrete_grouped_gemm_swiglu_wrapper_sm100(
     glu_clamp_min: float = -7.0,
     use_dynamic_sched: bool = False,
     current_stream: Stream = None,
+    glu_layout: str = "interleaved_32",
 ) -> TupleDict:
     """`c = alpha * a @ b.T + bias` and `d = act(gate, up) * prob`, for block-scaled inputs and a pointer per expert.
 
     `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
     experts. `b_ptrs` and `sfb_ptrs` point to each expert's `(n, K)` weights and their scales. Gate and up alternate in
-    runs of 32 columns, gate first.
+    runs of 32 columns, gate first, or are the two halves with `glu_layout="gate_then_up"`.
 
     Returns:
         c_tensor: `(M, N, 1)`, the pre-activation.

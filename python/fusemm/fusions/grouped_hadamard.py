@@ -3,8 +3,11 @@
 import os
 from dataclasses import replace
 from functools import reduce
+from numbers import Integral
 from operator import add
 from typing import Any
+
+import cutlass
 
 from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
@@ -23,12 +26,13 @@ from ..formats.layouts import (
 from ..formula import blocks
 from ..formula.activations import hard_clamp, silu
 from ..formula.blocks import HADAMARD_SIZE
-from ..formula.values import Value, block_max, minimum, round_to, swap, where
+from ..formula.values import Value, block_max, index_bit, minimum, round_to, swap, where
 from ..program.call import Call
 from ..program.epilogue import Epilogue
 from ..program.steps import View
 from .base import Fusion, FusionAPI, Pair, Shape
-from .gates import GATED, GEGLU_STEEPNESS, activate, pre_activation
+from .features import supports
+from .gates import GATED, GEGLU_STEEPNESS, activate, gate_layout, pre_activation
 from .products import NARROW, Scaling, grouped_product
 from .results import store_amax, store_quantized, store_result
 
@@ -39,7 +43,12 @@ NVFP4_BLOCK = 16
 def _begin(call: Call, activations: tuple[str, ...]) -> tuple[Epilogue, Scaling, str, Value]:
     """Stores the pre-activation. Returns the epilogue, the scaling, the activation's name and the pre-activation."""
     name = call.choice("act_func", activations)
-    e, scaling = grouped_product(call, NARROW, gated=name != "srelu")
+    layout = gate_layout(call)
+    if name != "srelu":
+        call.forbid(["tanh_clamp_scale"], "unless act_func is 'srelu'")
+    elif layout == "halves":
+        call.fail("glu_layout", "'gate_then_up' needs a gated act_func, and 'srelu' has no gate")
+    e, scaling = grouped_product(call, NARROW, gated=name != "srelu", gate_layout=layout)
     assert scaling
     z = pre_activation(e)
     store_result(e, "c_tensor", e.output_dtype("c_tensor", "c_dtype", WIDE, BF16), z)
@@ -56,12 +65,26 @@ def _custom_transform(e: Epilogue, x: Value) -> Value:
     return reduce(add, terms) * HADAMARD_SIZE**-0.5
 
 
+def _with_signs(e: Epilogue, x: Value) -> Value:
+    """Negates row t of each 16 if `rht_sign_mask` has bit t. The signs are scalars: a new mask compiles nothing."""
+    mask = e.call.get("rht_sign_mask", 0)
+    if isinstance(mask, bool) or not isinstance(mask, Integral) or not 0 <= int(mask) < 2**HADAMARD_SIZE:
+        e.call.fail("rht_sign_mask", f"must be an integer from 0 to 65535, got {mask!r}")
+    if not mask:
+        return x
+    e.call.forbid(["hadamard_tensor"], "with an rht_sign_mask: put the signs into the matrix instead")
+    signs = [e.number(f"sign{row}", -1.0 if int(mask) >> row & 1 else 1.0) for row in range(HADAMARD_SIZE)]
+    for bit in (1, 2, 4, 8):  # Each bit of the row's index rules out half of the candidates.
+        signs = [where(index_bit(ROWS, bit), odd, even) for even, odd in zip(signs[::2], signs[1::2], strict=True)]
+    return x * signs[0]
+
+
 def _amaxes(call: Call) -> None:
     e, _, name, z = _begin(call, (*GATED, "srelu"))
     y = activate(e, name, z) * e.per_row("prob_tensor")
     dtype = e.output_dtype("d_tensor", "d_dtype", WIDE, BF16)
     store_result(e, "d_tensor", dtype, y)
-    x = e.masked(round_to(round_to(y, dtype), BF16))
+    x = _with_signs(e, e.masked(round_to(round_to(y, dtype), BF16)))
     if call.has("hadamard_tensor") and call.array("hadamard_tensor").shape != (HADAMARD_SIZE,) * 2:
         call.fail("hadamard_tensor", f"shape mismatch: expected (16, 16), got {call.array('hadamard_tensor').shape}")
     custom = call.flag("use_tmem_post_rht_amax") and call.has("hadamard_tensor")
@@ -199,6 +222,9 @@ class GroupedGemmGluHadamardSm100(FusionAPI):
         situ_beta2: float = 25.0,
         use_dynamic_sched: bool = False,
         use_tmem_post_rht_amax: bool = False,
+        tanh_clamp_scale: float | None = None,
+        rht_sign_mask: int = 0,
+        glu_layout: str = "interleaved_32",
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
@@ -228,6 +254,7 @@ class GroupedGemmGluHadamardSm100(FusionAPI):
         self._execute(locals())
 
 
+@supports(gated=True)
 def grouped_gemm_glu_hadamard_wrapper_sm100(
     a_tensor: Array,
     sfa_tensor: Array,
@@ -257,6 +284,9 @@ def grouped_gemm_glu_hadamard_wrapper_sm100(
     use_dynamic_sched: bool = False,
     use_tmem_post_rht_amax: bool = False,
     current_stream: Stream = None,
+    tanh_clamp_scale: float | None = None,
+    rht_sign_mask: int = 0,
+    glu_layout: str = "interleaved_32",
 ) -> TupleDict:
     """A block-scaled grouped GLU or squared ReLU, with the maxima that NVFP4 training scales by.
 
@@ -268,12 +298,33 @@ def grouped_gemm_glu_hadamard_wrapper_sm100(
         c_tensor: `(M, N, 1)`, the pre-activation.
         d_tensor: `(M, N / 2, 1)`, or `(M, N, 1)` for "srelu".
         amax_tensor: `(L, 1)`, each expert's largest magnitude of `d`.
-        post_rht_amax_tensor: The same after a Hadamard transform of each 16 rows.
+        post_rht_amax_tensor: The same after a Hadamard transform of each 16 rows, of which row t is first negated if
+            `rht_sign_mask` has bit t set.
     """
     return HADAMARD.wrap(locals())
 
 
 grouped_gemm_glu_hadamard_jax_sm100 = grouped_gemm_glu_hadamard_wrapper_sm100
+
+
+def grouped_gemm_glu_hadamard_jax_forward(
+    a_tensor: Array,
+    b_tensor: Array,
+    sfa_tensor: Array,
+    sfb_tensor: Array,
+    padded_offsets: Array,
+    alpha_tensor: Array,
+    prob_tensor: Array,
+    *,
+    c_dtype: DType = cutlass.BFloat16,
+    d_dtype: DType = cutlass.BFloat16,
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16,
+    act_func: str = "swiglu",
+) -> TupleDict:
+    """`grouped_gemm_glu_hadamard_wrapper_sm100` with cuDNN frontend's JAX signature, for `(L, N, K)` weights."""
+    return HADAMARD.wrap(locals())
 
 
 class GroupedGemmGluHadamardQuantSm100(FusionAPI):
@@ -317,6 +368,7 @@ class GroupedGemmGluHadamardQuantSm100(FusionAPI):
         use_dynamic_sched: bool = False,
         glu_alpha: float | None = None,
         glu_limit: float | None = None,
+        glu_layout: str = "interleaved_32",
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
@@ -349,6 +401,7 @@ class GroupedGemmGluHadamardQuantSm100(FusionAPI):
         self._execute(locals())
 
 
+@supports(gated=True)
 def grouped_gemm_glu_hadamard_quant_wrapper_sm100(
     a_tensor: Array,
     sfa_tensor: Array,
@@ -382,6 +435,7 @@ def grouped_gemm_glu_hadamard_quant_wrapper_sm100(
     act_func: str = "swiglu",
     use_dynamic_sched: bool = False,
     current_stream: Stream = None,
+    glu_layout: str = "interleaved_32",
 ) -> TupleDict:
     """A block-scaled grouped GLU or squared ReLU that stores its result, and Hadamard transforms of it.
 
@@ -400,3 +454,29 @@ def grouped_gemm_glu_hadamard_quant_wrapper_sm100(
 
 
 grouped_gemm_glu_hadamard_quant_jax_sm100 = grouped_gemm_glu_hadamard_quant_wrapper_sm100
+
+
+def grouped_gemm_glu_hadamard_quant_jax_forward(
+    a_tensor: Array,
+    b_tensor: Array,
+    sfa_tensor: Array,
+    sfb_tensor: Array,
+    padded_offsets: Array,
+    alpha_tensor: Array,
+    prob_tensor: Array,
+    *,
+    c_dtype: DType = cutlass.BFloat16,
+    d_dtype: DType = cutlass.BFloat16,
+    rht_rowwise_dtype: DType = None,
+    rht_colwise_dtype: DType = None,
+    norm_const: float = 1.0,
+    rht_norm_const: float = 1.0,
+    glu_alpha: float | None = None,
+    glu_limit: float | None = None,
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    sf_vec_size: int = 16,
+    act_func: str = "swiglu",
+) -> TupleDict:
+    """`grouped_gemm_glu_hadamard_quant_wrapper_sm100` with cuDNN frontend's JAX signature, for `(L, N, K)` weights."""
+    return HADAMARD_QUANT.wrap(_with_scale_order(locals()))

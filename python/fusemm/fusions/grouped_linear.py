@@ -9,8 +9,12 @@ from ..formula.values import Operand, Value
 from ..program.call import Call
 from ..program.epilogue import Epilogue
 from .base import Fusion, FusionAPI, Pair, Shape, stacked_weights
+from .features import supports
+from .launch_options import check_launch_options
 from .products import NARROW, grouped_product, input_dtype, reject_discrete_options
 from .results import ANY_OUTPUT, RESULT_SCALES, quantizes, store_amax, store_both_ways, store_result
+
+_CHOSEN_TILE = (256, 256)  # For `mma_tiler_mn=None`: the default of the other grouped fusions.
 
 
 def _linear(e: Epilogue, prob: Operand) -> tuple[Value, Value]:
@@ -24,6 +28,8 @@ def _linear(e: Epilogue, prob: Operand) -> tuple[Value, Value]:
 
 def _plain(call: Call) -> None:
     e, _ = grouped_product(call, HALF)
+    if not call.has("mma_tiler_mn"):
+        call.hints = call.hints._replace(tile=_CHOSEN_TILE)
     reject_discrete_options(call)
     c, y = _linear(e, e.per_row("prob_tensor"))
     store_result(e, "d_tensor", e.output_dtype("d_tensor", "d_dtype", WIDE, BF16), y)
@@ -33,12 +39,14 @@ def _plain(call: Call) -> None:
 
 
 def _quant(call: Call) -> None:
+    check_launch_options(call)
     e, scaling = grouped_product(call, NARROW)
     _, y = _linear(e, e.per_row("prob_tensor", 1.0))
     dtype = e.output_dtype("d_tensor", "d_dtype", ANY_OUTPUT, BF16)
     quantized = quantizes(e, RESULT_SCALES, in_wrapper=input_dtype(e) in FP8 and dtype in NARROW, drops_norm=True)
     store_both_ways(e, "d_tensor", dtype, y, scaling, quantized, has_d_col=dtype in NARROW)
-    store_amax(e, y, (e.problem.groups, 1), in_wrapper=dtype in HALF)
+    wants_amax = call.choice("generate_amax", (False, True), True)
+    store_amax(e, y, (e.problem.groups, 1), in_wrapper=wants_amax and dtype in HALF)
     e.finish()
 
 
@@ -69,7 +77,7 @@ class GroupedGemmSm100(FusionAPI):
         b_shape: Shape | None = None,
         b_dtype: DType = None,
         acc_dtype: DType = None,
-        mma_tiler_mn: Pair = (256, 256),
+        mma_tiler_mn: Pair | None = None,
         cluster_shape_mn: Pair | None = None,
         vector_f32: bool = False,
         m_aligned: int = 256,
@@ -96,6 +104,7 @@ class GroupedGemmSm100(FusionAPI):
         self._execute(locals())
 
 
+@supports(bf16=True)
 def grouped_gemm_wrapper_sm100(
     a_tensor: Array,
     padded_offsets: Array,
@@ -113,7 +122,7 @@ def grouped_gemm_wrapper_sm100(
     c_tensor: Array = None,
     d_tensor: Array = None,
     cd_major: str = "n",
-    mma_tiler_mn: Pair = (256, 256),
+    mma_tiler_mn: Pair | None = None,
     cluster_shape_mn: Pair | None = None,
     vector_f32: bool = False,
     m_aligned: int = 256,
@@ -132,6 +141,13 @@ def grouped_gemm_wrapper_sm100(
         c_tensor: With `generate_c`, `alpha * (a @ b.T)`, or `d` again if there is a bias.
     """
     return PLAIN.wrap(locals())
+
+
+class GroupedGemmSm90(GroupedGemmSm100):
+    """`GroupedGemmSm100`, under the name that cuDNN frontend gives its Hopper kernel. Both run on every GPU."""
+
+
+grouped_gemm_wrapper_sm90 = grouped_gemm_wrapper_sm100
 
 
 def grouped_gemm_jax_sm100(
@@ -197,6 +213,11 @@ class GroupedGemmQuantSm100(FusionAPI):
         b_major: str = "k",
         use_dynamic_sched: bool = False,
         use_single_group_runtime_offsets: bool = False,
+        *,
+        sample_scheduler_counter: Array = None,
+        streaming_output_notify: object = None,
+        use_pdl: bool = False,
+        launch_pdl_dependents_at_entry: bool = False,
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
@@ -221,11 +242,15 @@ class GroupedGemmQuantSm100(FusionAPI):
         prob_tensor: Array = None,
         row_scale_tensor: Array = None,
         current_stream: Stream = None,
+        *,
+        scheduler_counter_tensor: Array = None,
+        streaming_signal_workspace: Array = None,
     ) -> None:
         """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
+@supports(optional_amax=True)
 def grouped_gemm_quant_wrapper_sm100(
     a_tensor: Array,
     sfa_tensor: Array,
@@ -256,6 +281,13 @@ def grouped_gemm_quant_wrapper_sm100(
     use_dynamic_sched: bool = False,
     use_single_group_runtime_offsets: bool = False,
     current_stream: Stream = None,
+    *,
+    generate_amax: bool = True,
+    scheduler_counter_tensor: Array = None,
+    streaming_output_notify: object = None,
+    streaming_signal_workspace: Array = None,
+    use_pdl: bool = False,
+    launch_pdl_dependents_at_entry: bool = False,
 ) -> TupleDict:
     """Per expert, `d = alpha * (a @ b.T) * prob`; with a bias, `d = alpha * (a @ b.T) + prob * bias`.
 
@@ -266,10 +298,32 @@ def grouped_gemm_quant_wrapper_sm100(
     Returns:
         d_tensor: `(M, N, 1)`. With FP8 inputs, an FP8 or FP4 one is quantised along its rows.
         d_col_tensor: `d` quantised along its columns, if `d` is quantised.
-        amax_tensor: `(L, 1)`, each expert's largest magnitude of `d`, for block-scaled inputs and a 16-bit `d`.
+        amax_tensor: `(L, 1)`, each expert's largest magnitude of a 16-bit `d`, with `generate_amax`.
         sfd_row_tensor, sfd_col_tensor: The scales of `d` and `d_col`, if they are quantised.
     """
     return QUANT.wrap(locals())
 
 
 grouped_gemm_quant_jax_sm100 = grouped_gemm_quant_wrapper_sm100
+
+
+def grouped_gemm_quant_jax_forward(
+    a_tensor: Array,
+    b_tensor: Array,
+    sfa_tensor: Array,
+    sfb_tensor: Array,
+    padded_offsets: Array,
+    alpha_tensor: Array,
+    prob_tensor: Array = None,
+    norm_const_tensor: Array = None,
+    *,
+    d_dtype: DType = cutlass.BFloat16,
+    b_major: str = "k",
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    discrete_col_sfd: bool = False,
+    sf_vec_size: int = 32,
+    generate_amax: bool = False,
+) -> TupleDict:
+    """`grouped_gemm_quant_wrapper_sm100` with cuDNN frontend's JAX signature, for `(L, N, K)` weights."""
+    return QUANT.wrap(locals())

@@ -1,10 +1,13 @@
 """Grouped block-scaled GEMM with a squared ReLU."""
 
+import cutlass
+
 from .._typing import Array, DType, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, FP8, HALF
 from ..program.call import Call
 from .base import Fusion, FusionAPI, Pair, Shape
+from .features import supports
 from .gates import activate, pre_activation
 from .grouped_glu import KEYS
 from .products import NARROW, grouped_product, input_dtype
@@ -64,6 +67,7 @@ class GroupedGemmSreluSm100(FusionAPI):
         discrete_col_sfd: bool = False,
         b_major: str = "k",
         use_dynamic_sched: bool = False,
+        tanh_clamp_scale: float | None = None,
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
@@ -93,6 +97,7 @@ class GroupedGemmSreluSm100(FusionAPI):
         self._execute(locals())
 
 
+@supports()
 def grouped_gemm_srelu_wrapper_sm100(
     a_tensor: Array,
     b_tensor: Array = None,
@@ -120,11 +125,13 @@ def grouped_gemm_srelu_wrapper_sm100(
     discrete_col_sfd: bool = False,
     use_dynamic_sched: bool = False,
     current_stream: Stream = None,
+    tanh_clamp_scale: float | None = None,
 ) -> TupleDict:
     """Per expert, `c = alpha * a @ b.T + bias` and `d = relu(c)^2 * prob`, for block-scaled inputs.
 
     `a_tensor` is `(M, K, 1)`, sorted by expert, and `padded_offsets` holds the running total of rows for each of the L
-    experts. The weights are `b_tensor`, `(N, K, L)`, or the pointers `b_ptrs` with `n`.
+    experts. The weights are `b_tensor`, `(N, K, L)`, or the pointers `b_ptrs` with `n`. With a `tanh_clamp_scale` of
+    `s`, what is squared is `s * tanh(relu(c) / s)`.
 
     Returns:
         c_tensor: `(M, N, 1)`, the pre-activation.
@@ -137,3 +144,25 @@ def grouped_gemm_srelu_wrapper_sm100(
 
 
 grouped_gemm_srelu_jax_sm100 = grouped_gemm_srelu_wrapper_sm100
+
+
+def grouped_gemm_srelu_jax_forward(
+    a_tensor: Array,
+    b_tensor: Array,
+    sfa_tensor: Array,
+    sfb_tensor: Array,
+    padded_offsets: Array,
+    alpha_tensor: Array,
+    prob_tensor: Array,
+    norm_const_tensor: Array = None,
+    *,
+    c_dtype: DType = cutlass.BFloat16,
+    d_dtype: DType = cutlass.BFloat16,
+    mma_tiler_mn: Pair = (256, 256),
+    cluster_shape_mn: Pair | None = None,
+    discrete_col_sfd: bool = False,
+    sf_vec_size: int = 32,
+    tanh_clamp_scale: float | None = None,
+) -> TupleDict:
+    """`grouped_gemm_srelu_wrapper_sm100` with cuDNN frontend's JAX signature, for `(L, N, K)` weights."""
+    return SRELU.wrap(locals())

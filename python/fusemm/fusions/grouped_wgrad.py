@@ -1,7 +1,11 @@
 """The weight gradient of a grouped GEMM: each expert's product is reduced over its own tokens."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum
+from functools import wraps
+from numbers import Integral
+from typing import Any, ParamSpec
 
 import cutlass
 
@@ -10,12 +14,22 @@ from ..api_base import TupleDict
 from ..formats.dtypes import BF16, E8M0, FP4, HALF, U8, WIDE
 from ..formats.layouts import ATOM_ROWS, GroupAtoms, GroupTransposed, round_up
 from ..program.call import Call, padded_depth
-from ..program.epilogue import Epilogue
 from ..program.steps import Operand, Problem, View
-from .base import Fusion, FusionAPI, Pair, Shape
-from .products import NARROW, Scaling, check_hints, read_ends, read_scaling
+from .base import MX_BLOCK, Fusion, FusionAPI, Pair, Shape
+from .factors import CatalogueEpilogue
+from .features import supports
+from .launch_options import check_launch_options
+from .offsets import read_ends
+from .products import NARROW, Scaling, check_hints, read_scaling
+from .spellings import flat_scales
+
+Parameters = ParamSpec("Parameters")
 
 _GLOBAL_SCALES = ("global_scale_a", "global_scale_b")
+# cuDNN frontend's workspace holds this many TMA descriptors for each expert, and perhaps a counter.
+_DESCRIPTORS = {"dense": 4, "discrete": 5}
+_DESCRIPTOR_BYTES = 128
+_COUNTER_BYTES = 4
 
 
 class WGradInputOrder(str, Enum):  # noqa: UP042  Its str() is part of the API that we match.
@@ -36,7 +50,7 @@ def _operand(call: Call, values: View, scales: str, scaling: Scaling | None) -> 
     if not scaling:
         return Operand(values)
     padded = round_up(rows, ATOM_ROWS)
-    call.compact(scales, scaling.stored, (padded, padded_depth(tokens, scaling.block) // scaling.block))
+    flat_scales(call, scales, scaling.stored, padded * padded_depth(tokens, scaling.block) // scaling.block)
     return Operand(values, View(scales, scaling.dtype, values.shape, (1, padded, 0), GroupAtoms((1, scaling.block))))
 
 
@@ -64,6 +78,10 @@ def _result(call: Call, shape: tuple[int, int, int], accumulate: bool) -> View:
 
 
 def _define(call: Call) -> None:
+    check_launch_options(call)
+    if call.has("scheduler_counter_tensor"):
+        reason = "calls that share a counter split the work between them, and here each would do all of it"
+        call.fail("scheduler_counter_tensor", f"must be None: {reason}", NotImplementedError)
     stored = call.array("a_tensor", (*HALF, *NARROW, U8)).dtype
     scaling = read_scaling(call, narrow=stored not in HALF, fp4=stored in (FP4, U8))
     check_hints(call)
@@ -71,9 +89,10 @@ def _define(call: Call) -> None:
     rows, tokens, _ = a.shape
     # A packed JAX array cannot be contiguous along its first axis, so it comes as (I, T/2).
     b = call.matrix("b_tensor", [a.dtype], (None, tokens, 1), transposed=not (a.dtype == FP4 and call.functional))
-    groups = read_ends(call, "offsets_tensor")
-    problem = Problem("ragged_depth", rows, b.shape[0], groups, tokens, "offsets_tensor")
-    e = Epilogue(call, problem, _operand(call, a, "sfa_tensor", scaling), _operand(call, b, "sfb_tensor", scaling))
+    ends, groups = read_ends(call, "offsets_tensor")
+    problem = Problem("ragged_depth", rows, b.shape[0], groups, tokens, ends)
+    operands = (_operand(call, a, "sfa_tensor", scaling), _operand(call, b, "sfb_tensor", scaling))
+    e = CatalogueEpilogue(call, problem, *operands)
     gradient = e.acc
     if not scaling:
         call.forbid(_GLOBAL_SCALES, "with 16-bit inputs")
@@ -118,6 +137,13 @@ class GroupedGemmWgradSm100(FusionAPI):
         sf_fp8_dtype_override: str | None = None,
         accumulate_on_output: bool = False,
         input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
+        atomic_counter_claim: bool = False,
+        use_pdl: bool = False,
+        launch_pdl_dependents_at_entry: bool = False,
+        pdl_mode: str = "wait_at_start",
+        sample_scheduler_counter: Array = None,
+        streaming_signal_rows: int = 0,
+        producer_is_pdl_primary: bool = False,
     ) -> None:
         super().__init__(locals())
         if (sample_wgrad is None) == (num_experts is None):
@@ -142,11 +168,16 @@ class GroupedGemmWgradSm100(FusionAPI):
         global_scale_a: Array = None,
         global_scale_b: Array = None,
         current_stream: Stream = None,
+        *,
+        descriptor_workspace: Array = None,
+        scheduler_counter_tensor: Array = None,
+        streaming_signal: Array = None,
     ) -> None:
         """Enqueues the work on arrays that are like the samples."""
         self._execute(locals())
 
 
+@supports(bf16=True)
 def grouped_gemm_wgrad_wrapper_sm100(
     a_tensor: Array,
     b_tensor: Array,
@@ -167,6 +198,12 @@ def grouped_gemm_wgrad_wrapper_sm100(
     accumulate_on_output: bool = False,
     input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
     current_stream: Stream = None,
+    *,
+    descriptor_workspace: Array = None,
+    atomic_counter_claim: bool = False,
+    scheduler_counter_tensor: Array = None,
+    streaming_signal: Array = None,
+    streaming_signal_rows: int = 0,
 ) -> TupleDict:
     """The experts' weight gradients: `wgrad[e] = a[:, tokens of e] @ b[tokens of e]`.
 
@@ -180,21 +217,60 @@ def grouped_gemm_wgrad_wrapper_sm100(
     return WGRAD.wrap(locals())
 
 
+def get_grouped_gemm_wgrad_workspace_size_sm100(
+    num_experts: int,
+    *,
+    output_mode: str = "dense",
+    input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
+    atomic_counter_claim: bool = False,
+) -> int:
+    """The bytes that cuDNN frontend needs in `descriptor_workspace`. fusemm accepts that array, and never uses it."""
+    if not isinstance(num_experts, Integral) or num_experts < 1:
+        raise ValueError(f"num_experts must be a positive integer, got {num_experts!r}")
+    if output_mode not in tuple(_DESCRIPTORS):
+        raise ValueError(f"output_mode must be 'dense' or 'discrete', got {output_mode!r}")
+    if input_order not in tuple(WGradInputOrder):
+        raise ValueError(f"input_order must be 'tensor2d' or 'tensor_ragged', got {input_order!r}")
+    descriptors = int(num_experts) * _DESCRIPTORS[output_mode]
+    return descriptors * _DESCRIPTOR_BYTES + (_COUNTER_BYTES if atomic_counter_claim else 0)
+
+
+def _bare_if_pointers_are_named(entry: Callable[Parameters, TupleDict]) -> Callable[Parameters, Any]:
+    """A call that names `wgrad_ptrs`, even as None, gets the array itself. The function alone cannot tell."""
+
+    @wraps(entry)
+    def call(*positional: Parameters.args, **named: Parameters.kwargs) -> Any:
+        result = entry(*positional, **named)
+        names_pointers = len(positional) > 3 or "wgrad_ptrs" in named
+        return result["wgrad_tensor"] if names_pointers and named.get("sfa_tensor") is None else result
+
+    return call
+
+
+@_bare_if_pointers_are_named
 def grouped_gemm_wgrad_jax_sm100(
     a_tensor: Array,
     b_tensor: Array,
     offsets_tensor: Array,
-    wgrad_ptrs: Array,
+    wgrad_ptrs: Array = None,
     wgrad_dtype: DType = cutlass.BFloat16,
     acc_dtype: DType = cutlass.Float32,
     mma_tiler_mn: Pair = (256, 256),
     cluster_shape_mn: Pair | None = None,
     accumulate_on_output: bool = False,
     input_order: WGradInputOrder | str = WGradInputOrder.Tensor2D,
-) -> Array:
+    *,
+    sfa_tensor: Array = None,
+    sfb_tensor: Array = None,
+    global_scale_a: Array = None,
+    global_scale_b: Array = None,
+    sf_vec_size: int = 32,
+) -> TupleDict:
     """`grouped_gemm_wgrad_wrapper_sm100` with cuDNN frontend's JAX signature.
 
-    Returns the `(L, H, I)` gradient if `wgrad_ptrs` is None. Otherwise it writes through them, and returns an array to
-    wait on.
+    With scales, or with `wgrad_ptrs` left out, it returns the wrapper's `TupleDict`. Otherwise it returns an array: the
+    `(L, H, I)` gradient for `wgrad_ptrs=None`, or one to wait on after it has written through the pointers.
     """
-    return WGRAD.wrap(locals())["wgrad_tensor"]
+    if sfa_tensor is None and sf_vec_size == MX_BLOCK:  # The default, which needs scales.
+        return WGRAD.wrap(dict(locals(), sf_vec_size=None))
+    return WGRAD.wrap(locals())

@@ -1,22 +1,27 @@
 """Reads the two operands of a fusion, in every input format and weight mode."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._typing import GateLayout
-from ..formats.dtypes import E4M3, E5M3, E8M0, F16, F32, FP4, FP8, I8, I32, U8
-from ..formats.layouts import atom_counts
+from ..formats.dtypes import E4M3, E5M3, E8M0, F16, F32, FP4, FP8, I8, U8
+from ..formats.layouts import ATOM_BYTES, Layout, atom_counts, ceil_div
 from ..formula.record import RUN
 from ..program.call import Call, scale_view
 from ..program.epilogue import Epilogue
 from ..program.steps import Hints, Operand, Problem, View
+from . import spellings
+from .factors import CatalogueEpilogue
+from .offsets import read_ends
 
 NARROW = (*FP8, FP4)
 E8M0_STORAGE = (E8M0, U8, I8)  # The dtypes in which power-of-two scales may come.
 
 _MMA_TILES = [(m, n) for m in (64, 128, 256) for n in range(32, 257, 32)]
 _CLUSTER_SHAPES = [(m, n) for m in (1, 2, 4, 8, 16) for n in (1, 2, 4, 8, 16) if m * n <= 16]
+_HALF_MULTIPLE = 64  # Of block-scaled halves: both together then fill whole atoms of scales.
 _SHORTEST_USUAL_DEPTH = 16  # What one tensor-core instruction multiplies.
 
 
@@ -68,11 +73,14 @@ def read_scaling(call: Call, narrow: bool, fp4: bool) -> Scaling | None:
 def _counts_nibbles(call: Call, block: int) -> bool:
     """cuDNN frontend lets a uint8 array of FP4 have the logical shape, its second half unused. The scales tell."""
     a = call.array("a_tensor")
-    scales_shape = call.array("sfa_tensor").shape
-    if a.dtype != U8 or len(a.shape) != 3 or len(scales_shape) != 6 or call.functional:
+    scales = call.array("sfa_tensor")
+    if a.dtype != U8 or len(a.shape) != 3 or call.functional or call.flag("compact_sfa_sf_warp"):
         return False
-    is_atom_view = scales_shape[:2] == (32, 4) and scales_shape[3] == 4
-    atoms_across = scales_shape[4] if is_atom_view else scales_shape[2]
+    if len(scales.shape) == 6:
+        atoms_across = scales.shape[4] if spellings.is_atom_view(scales) else scales.shape[2]
+    else:
+        atoms_down = atom_counts(a.shape[0], 1, block)[0] * a.shape[2]
+        atoms_across = math.prod(scales.shape) // (max(atoms_down, 1) * ATOM_BYTES)
 
     def scales_fit(depth: int) -> bool:
         return atom_counts(1, depth, block)[1] == atoms_across
@@ -92,11 +100,22 @@ def _read_a(
     scaling = read_scaling(call, scaled and stored in (*NARROW, U8), stored in (FP4, U8))
     nibbles = scaling is not None and _counts_nibbles(call, scaling.block)
     a = call.matrix("a_tensor", dtypes, (None, None, groups), nibbles=nibbles)
-    return Operand(a, _scales(call, "sfa_tensor", a, scaling)), scaling, nibbles
+    if not call.flag("compact_sfa_sf_warp"):
+        return Operand(a, _scales(call, "sfa_tensor", a, scaling)), scaling, nibbles
+    if not scaling:
+        call.fail("compact_sfa_sf_warp", "needs FP8 or FP4 inputs")
+    return Operand(a, _row_major_scales(call, "sfa_tensor", a, scaling)), scaling, nibbles
+
+
+def _row_major_scales(call: Call, name: str, values: View, scaling: Scaling) -> View:
+    """Scales as a plain matrix with a column for each block, rather than in atoms."""
+    rows, depth, _ = values.shape
+    stored = call.matrix(name, scaling.stored, (rows, ceil_div(depth, scaling.block), 1))
+    return View(name, scaling.dtype, values.shape, stored.strides, Layout((1, scaling.block)))
 
 
 def _scales(call: Call, name: str, values: View, scaling: Scaling | None) -> View | None:
-    return scaling and call.scales(name, scaling.stored, scaling.dtype, values.shape, scaling.block)
+    return scaling and spellings.atom_scales(call, name, scaling.stored, scaling.dtype, values.shape, scaling.block)
 
 
 def _columns(call: Call, name: str, weight_rows: int, gated: bool, wide_product: bool, gate_layout: GateLayout) -> int:
@@ -155,16 +174,7 @@ def dense_product(
     columns = _columns(call, "b_tensor", weight_rows, gated, gated, gate_layout)
     b = Operand(b_values, _scales(call, "sfb_tensor", b_values, scaling))
     problem = Problem("dense", rows, columns, batch, depth)
-    return Epilogue(call, problem, a, b, wide_product=gated, gate_layout=gate_layout), scaling
-
-
-def read_ends(call: Call, name: str) -> int:
-    """Checks an array of running totals, and returns the number of groups."""
-    shape = call.compact(name, (I32,)).shape
-    if len(shape) != 1 or not shape[0]:
-        call.fail(name, f"shape mismatch: must hold one running total per group, got shape {shape}")
-    _pin(call, name, L=shape[0])
-    return shape[0]
+    return CatalogueEpilogue(call, problem, a, b, wide_product=gated, gate_layout=gate_layout), scaling
 
 
 def _discrete_weight_rows(call: Call, depth: int) -> int:
@@ -194,10 +204,13 @@ def _discrete_weights(call: Call, a: View, groups: int, scaling: Scaling | None)
 
 def _dense_weights(call: Call, a: View, groups: int, scaling: Scaling | None, nibbles: bool) -> Operand:
     call.forbid(["sfb_ptrs"], "with dense weights")
-    # A row-major array has no strides to tell its major.
-    transposed = call.choice("b_major", ("k", "n"), "k") == "n" and call.functional
+    natural = spellings.weights_are_natural(call, groups)
+    # Strides tell the major of any other array, but a row-major one is (L, N, K) or (L, K, N) as `b_major` says.
+    is_row_major = call.functional or (natural and spellings.is_row_major_stack(call.array("b_tensor")))
+    transposed = call.choice("b_major", ("k", "n"), "k") == "n" and is_row_major
     shape = (call.get("stacked_n"), a.shape[1], groups)
-    values = call.matrix("b_tensor", [a.dtype], shape, transposed=transposed, nibbles=nibbles)
+    with spellings.groups_first(call, natural):
+        values = call.matrix("b_tensor", [a.dtype], shape, transposed=transposed, nibbles=nibbles)
     return Operand(values, _scales(call, "sfb_tensor", values, scaling))
 
 
@@ -216,7 +229,7 @@ def grouped_product(
     a, scaling, nibbles = _read_a(call, dtypes, scaled=True, groups=1)
     check_hints(call)
     rows, depth, _ = a.values.shape
-    groups = read_ends(call, "padded_offsets")
+    ends, groups = read_ends(call, "padded_offsets")
     if call.has("b_tensor") == call.has("b_ptrs"):
         call.fail("b_tensor", "(dense weights) or b_ptrs (discrete weights) must be given, and not both")
     if call.has("b_ptrs"):
@@ -229,12 +242,14 @@ def grouped_product(
     wide_product = gated and not backward
     source_of_n = "b_tensor" if call.has("b_tensor") else "n"
     columns = _columns(call, source_of_n, weight_rows, gated, wide_product, gate_layout)
-    problem = Problem("ragged_rows", rows, columns, groups, depth, "padded_offsets")
+    if scaling and call.get("glu_layout") == "gate_then_up" and columns % _HALF_MULTIPLE:
+        call.fail("glu_layout", f"'gate_then_up' needs block-scaled halves to be multiples of 64, got {columns}")
+    problem = Problem("ragged_rows", rows, columns, groups, depth, ends)
     if call.flag("use_single_group_runtime_offsets"):
         if groups != 1:
             call.fail("use_single_group_runtime_offsets", f"needs exactly one expert, got {groups}")
         problem = problem._replace(kind="dense", ends=None)
-    return Epilogue(call, problem, a, b, wide_product=wide_product, gate_layout=gate_layout), scaling
+    return CatalogueEpilogue(call, problem, a, b, wide_product=wide_product, gate_layout=gate_layout), scaling
 
 
 def input_dtype(epilogue: Epilogue) -> str:

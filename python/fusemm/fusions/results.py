@@ -11,6 +11,7 @@ from ..program.call import GROUPS, Call, padded_depth
 from ..program.epilogue import Epilogue
 from ..program.steps import View
 from .products import Scaling
+from .spellings import atom_scales
 
 ANY_OUTPUT = (*WIDE, *FP8, FP4)
 RESULT_SCALES = ("sfd_row_tensor", "sfd_col_tensor")  # Of a grouped fusion's main result, in both directions.
@@ -40,7 +41,7 @@ def scales_view(e: Epilogue, name: str, scaling: Scaling, axis: int, wide: bool)
     rows, width, groups = e.shape(wide)
     shape = (rows, width, groups) if axis == COLUMNS else (width, rows, groups)
     call.allocate_scales(name, scaling.allocated, shape, scaling.block)
-    view = call.scales(name, scaling.stored, scaling.dtype, shape, scaling.block)
+    view = atom_scales(call, name, scaling.stored, scaling.dtype, shape, scaling.block)
     call.output(name)
     if axis == COLUMNS:
         return replace(view, shape=(rows, padded_depth(width, scaling.block), groups))
@@ -89,7 +90,8 @@ def store_both_ways(
         store_quantized(e, "d_col_tensor", "sfd_col_tensor", dtype, value, scaling, ROWS, norm)
         return
     store_result(e, name, dtype, value)
-    if has_d_col and e.call.allocating:  # Nothing is written to it, but callers expect the key to hold an array.
+    # Nothing is written to it, but a wrapper's callers expect the key to hold an array.
+    if has_d_col and e.call.allocating and not e.call.flag("omits_unused"):
         fill = 0 if e.call.functional else None
         e.call.allocate_matrix("d_col_tensor", dtype, e.shape(is_wide(value)), fill=fill)
         e.call.output("d_col_tensor")

@@ -12,7 +12,7 @@ from ..program.call import GROUPS, Call
 from ..program.epilogue import Epilogue, zero
 from ..program.steps import Problem, View
 from .base import Pair
-from .products import read_ends
+from .offsets import read_ends
 
 _SLOT_ROWS = 128
 
@@ -75,9 +75,9 @@ def _reduce_dprob(call: Call) -> None:
 def _reduce_dbias(call: Call) -> None:
     count, width, _ = call.matrix("dbias_workspace", (BF16,), (None, None, 1)).shape
     rows = count * _SLOT_ROWS
-    groups = read_ends(call, "padded_offsets")
+    ends, groups = read_ends(call, "padded_offsets")
     call.allocate("dbias_tensor", BF16, (groups, width, 1), fill=0)
-    step = Epilogue(call, Problem("ragged_rows", rows, width, groups, ends="padded_offsets"))
+    step = Epilogue(call, Problem("ragged_rows", rows, width, groups, ends=ends))
     first_slot = where(row_in_group() < 1.0, step.load(_slots(call, "dbias_workspace", rows, width)), 0.0)
     step.add_column_sums(call.vector("dbias_tensor", WIDE, (GROUPS, groups), (COLUMNS, width)), first_slot)
     call.output("dbias_tensor")
