@@ -1,6 +1,7 @@
 """Corners of the catalogue that only one fusion has."""
 
 import os
+from functools import partial
 from unittest import mock
 
 import cases
@@ -9,8 +10,10 @@ import oracle
 import pytest
 from libraries import bits, class_of, construct, library, pack
 from oracle import BF16, E4M3, F32, FP4, Near, f64
+from test_architectures import TARGETS, compiled_ptx
 
 import fusemm
+from fusemm.tools.precompile import launches_of
 
 
 def test_uint8_of_the_logical_shape_is_read_as_packed_nibbles(mutable):
@@ -204,3 +207,16 @@ def test_the_size_of_wgrads_workspace():
     for name, wrong in (("num_experts", 0), ("output_mode", "sparse"), ("input_order", "ragged")):
         with pytest.raises(ValueError, match=name):
             size(**{"num_experts": 3, name: wrong})
+
+
+@pytest.mark.parametrize("target", TARGETS[:3:2], ids=lambda target: target.arch)
+def test_int64_offsets_and_a_sign_mask_compile_and_a_new_mask_is_the_same_kernel(target, tmp_path):
+    def launches(mask):
+        options = {"spare": 0, "offsets": np.int64, "rht_sign_mask": mask, "glu_layout": "gate_then_up"}
+        case = cases.grouped("grouped_gemm_glu_hadamard", "nvfp4", (64,), 128, 64, **options)
+        return launches_of(partial(library("numpy").run, *case), target)
+
+    first, second = launches(0xB2C5), launches(1)
+    assert [launch.signature for launch in first] == [launch.signature for launch in second]
+    for launch in (first[0], first[-1]):  # The offsets' copy, and the GEMM.
+        compiled_ptx(launch, target, tmp_path)
