@@ -1,6 +1,6 @@
 """Fused matrix multiplies for dense and mixture-of-experts models, from PyTorch, JAX and NumPy.
 
-- Layers: `linear`, `mlp` and `moe` are differentiable, and take weights from `quantize`.
+- Layers: `linear`, `mlp` and `moe` are differentiable, and take weights from `quantize`. `route` picks experts.
 - Fusions: cuDNN frontend's GEMM fusions under their own names, each as a class, a wrapper and a JAX function.
   `install_as_cudnn` lets code that says `import cudnn` reach them.
 - Your own: `epilogue` turns a formula into a fusion, and `kernel` wraps a CuTeDSL kernel.
@@ -103,6 +103,7 @@ _EXPORTS = {
     "raw.api": ("kernel",),
     "layers.activation": ("Activation",),
     "layers.api": ("linear", "mlp", "moe"),
+    "layers.router.api": ("route",),
     "quantization": ("QuantizedTensor", "dequantize", "quantize"),
 }
 _MODULES = ("api_base", "datatypes", "formula", "jax", "ops", "pushpull", "tensor_adapter", "torch")
@@ -221,6 +222,7 @@ if TYPE_CHECKING:
     from .layers.api import linear as linear
     from .layers.api import mlp as mlp
     from .layers.api import moe as moe
+    from .layers.router.api import route as route
     from .quantization import QuantizedTensor as QuantizedTensor
     from .quantization import dequantize as dequantize
     from .quantization import quantize as quantize

@@ -18,6 +18,7 @@ from ..layers.dense import LINEAR, MLP
 from ..layers.experts import MOE
 from ..layers.layer import Layer, Packing, second_half
 from ..program.quantized import as_arguments
+from .router_examples import ROUTER_EXAMPLES
 
 Place = Callable[[Any], Any]  # Moves an array, or a list of arrays to be pointed at, to where the call should run.
 Results = dict[str, Any]
@@ -252,7 +253,7 @@ def _examples() -> dict[str, Example]:
         examples[f"{label}@tiny"] = partial(call, sizes=_tiny(label))
         if label in _WIDE:
             examples[f"{label}@wide"] = partial(call, sizes=_WIDE[label])
-    return examples
+    return examples | ROUTER_EXAMPLES
 
 
 EXAMPLES = _examples()  # What `verify` runs.
