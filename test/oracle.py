@@ -37,6 +37,12 @@ def rounded(x, dtype):
     return f64(x.astype(dtype))
 
 
+def in_fp8(x):
+    """As `precision="fp8"` rounds an operand: to E4M3, under the least power of two that brings each row within 448."""
+    scales = 2.0 ** np.ceil(np.log2(np.maximum(np.abs(x).max(1, keepdims=True) / 448, 2.0**-126)))
+    return rounded(x / scales, E4M3) * scales
+
+
 def sigmoid(x):
     return 0.5 + 0.5 * np.tanh(0.5 * x)
 
@@ -68,9 +74,9 @@ class Near:
     error: np.ndarray
 
     @classmethod
-    def of(cls, value, relative=FLOAT32_ERROR):
+    def of(cls, value, relative=None):
         finite = np.abs(value[np.isfinite(value)])
-        return cls(value, np.full(value.shape, relative * finite.max(initial=0)))
+        return cls(value, np.full(value.shape, (relative or FLOAT32_ERROR) * finite.max(initial=0)))
 
     def rounded(self, dtype):
         low, high = rounded(self.value - self.error, dtype), rounded(self.value + self.error, dtype)
@@ -143,7 +149,8 @@ class Check:
             return f64(values)
         rows, depth, _ = values.shape
         by_block = scales[..., None] if scales.ndim == 2 else from_atoms(scales, rows, -(-depth // self.size))
-        return f64(values) * f64(by_block, self.scale_kind).repeat(self.size, 1)[:, :depth]
+        exact = f64(values) * f64(by_block, self.scale_kind).repeat(self.size, 1)[:, :depth]
+        return in_fp8(exact) if self.get("precision") else exact
 
     def product(self):
         a, b, sfb = self.operand(self["a_tensor"], self.get("sfa_tensor")), self.get("b_tensor"), self.get("sfb_tensor")
@@ -316,6 +323,8 @@ def gemm_proj_rope_mxfp8(c):
     if c.get("x_scale") is not None:
         scales = c["x_scale"], c["w_scale"] if c.get("w_out_in", True) else c["w_scale"].T
         x, w = (v * 2.0 ** (f64(s) - 127).repeat(32, 1) for v, s in zip((x, w), scales, strict=True))
+    if c.get("precision"):
+        x, w = in_fp8(x), in_fp8(w)
     cos, sin = f64(c["cos"])[:, None], f64(c["sin"])[:, None]
 
     def rotate(q, cos, sin, sign):

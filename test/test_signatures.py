@@ -43,13 +43,21 @@ def signature(name, method):
     return [*positional, "*", *keywords] if keywords else positional
 
 
+def our_own(name, method, recorded):
+    """The keyword `precision` comes last, wherever a call or a constructor takes block scales, but in wgrad."""
+    scales = {"sfa_tensor", "sample_sfa", "x_scale", "sample_x_scale"} & {p.partition("=")[0] for p in recorded}
+    if not scales or method == "execute" or "wgrad" in name.lower():
+        return []
+    return ["precision=None"] if "*" in recorded else ["*", "precision=None"]
+
+
 @pytest.mark.parametrize("name", list(CURRENT))
 def test_signature_is_that_of_1_35(name):
     for method, recorded in CURRENT[name].items():
         if name in CLAMP_COMES_LAST:
             *first, clamp, stream = recorded
             recorded = [*first, stream, clamp]
-        assert signature(name, method) == recorded
+        assert signature(name, method) == recorded + our_own(name, method, recorded)
 
 
 @pytest.mark.parametrize("name", list(OLDER))

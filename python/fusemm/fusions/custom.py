@@ -169,11 +169,11 @@ class CustomFusion(NamedAfterFunction):
 
     def _product(self, call: Call) -> Epilogue:
         scaled = call.has("sfa_tensor")
+        options: dict[str, Any] = {"gated": self._gated, "gate_layout": self._gate_layout, "has_precision": False}
         if call.has("padded_offsets"):
-            e, _ = grouped_product(call, NARROW if scaled else HALF, gated=self._gated, gate_layout=self._gate_layout)
+            e, _ = grouped_product(call, NARROW if scaled else HALF, **options)
         else:
-            dtypes = NARROW if scaled else (*HALF, *FP8)
-            e, _ = dense_product(call, dtypes, scaled=scaled, gated=self._gated, gate_layout=self._gate_layout)
+            e, _ = dense_product(call, NARROW if scaled else (*HALF, *FP8), scaled=scaled, **options)
         return e
 
     def _define(self, call: Call) -> None:

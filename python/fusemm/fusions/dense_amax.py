@@ -2,7 +2,7 @@
 
 import cutlass
 
-from .._typing import Array, DType, Stream
+from .._typing import Array, DType, Precision, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import F32
 from ..program.call import Call
@@ -43,6 +43,8 @@ class GemmAmaxSm100(FusionAPI):
         mma_tiler_mn: Pair = (128, 128),
         cluster_shape_mn: Pair | None = (1, 1),
         sf_vec_size: int = 32,
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -72,6 +74,8 @@ def gemm_amax_wrapper_sm100(
     cluster_shape_mn: Pair | None = (1, 1),
     sf_vec_size: int = 32,
     stream: Stream = None,
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """The block-scaled product `c = a @ b.T`, and its largest magnitude.
 
@@ -95,6 +99,8 @@ def gemm_amax_jax_sm100(
     mma_tiler_mn: Pair = (128, 128),
     cluster_shape_mn: Pair | None = (1, 1),
     sf_vec_size: int = 32,
+    *,
+    precision: Precision | None = None,
 ) -> tuple[Array, ...]:
     """`gemm_amax_wrapper_sm100` with cuDNN frontend's JAX signature. Returns `(c, amax)`; amax starts at 0."""
     return tuple(AMAX.wrap({**locals(), "amax_from_zero": True}))

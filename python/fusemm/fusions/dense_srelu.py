@@ -2,7 +2,7 @@
 
 import cutlass
 
-from .._typing import Array, DType, Stream
+from .._typing import Array, DType, Precision, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, F32, FP4, FP8, WIDE
 from ..formats.layouts import COLUMNS
@@ -78,6 +78,8 @@ class GemmSreluSm100(FusionAPI):
         cluster_shape_mn: Pair | None = None,
         sf_vec_size: int = 16,
         vector_f32: bool = False,
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -117,6 +119,8 @@ def gemm_srelu_wrapper_sm100(
     sf_vec_size: int = 16,
     vector_f32: bool = False,
     stream: Stream = None,
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """The block-scaled product `c = alpha * a @ b.T`, and `d = relu(c)^2 * prob`.
 
@@ -145,6 +149,8 @@ def gemm_srelu_jax_sm100(
     cluster_shape_mn: Pair | None = None,
     sf_vec_size: int = 16,
     vector_f32: bool = False,
+    *,
+    precision: Precision | None = None,
 ) -> tuple[Array, ...]:
     """`gemm_srelu_wrapper_sm100` with cuDNN frontend's JAX signature. Returns `(c, d)`."""
     return tuple(SRELU.wrap(locals()))[:2]
@@ -178,6 +184,8 @@ class GemmDsreluSm100(FusionAPI):
         cluster_shape_mn: Pair | None = None,
         sf_vec_size: int = 16,
         vector_f32: bool = False,
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -218,6 +226,8 @@ def gemm_dsrelu_wrapper_sm100(
     sf_vec_size: int = 16,
     vector_f32: bool = False,
     stream: Stream = None,
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """The backward pass of `gemm_srelu`, which computes `r = relu(alpha * a @ b.T)` again.
 
@@ -247,6 +257,8 @@ def gemm_dsrelu_jax_sm100(
     cluster_shape_mn: Pair | None = None,
     sf_vec_size: int = 16,
     vector_f32: bool = False,
+    *,
+    precision: Precision | None = None,
 ) -> tuple[Array, ...]:
     """`gemm_dsrelu_wrapper_sm100` with cuDNN frontend's JAX signature. Returns `(d, dprob)`."""
     return tuple(DSRELU.wrap(locals()))[:2]

@@ -2,7 +2,7 @@
 
 import cutlass
 
-from .._typing import Array, DType, Stream
+from .._typing import Array, DType, Precision, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, E8M0, F16, F32, FP4, FP8, WIDE
 from ..formats.layouts import COLUMNS
@@ -69,6 +69,8 @@ class GemmSwigluSm100(FusionAPI):
         vector_f32: bool = False,
         ab12_stages: int = 4,
         act_func: str = "swiglu",
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -116,6 +118,8 @@ def gemm_swiglu_wrapper_sm100(
     geglu_alpha: float = 1.702,
     glu_clamp_max: float = 7.0,
     glu_clamp_min: float = -7.0,
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """The product `ab12 = alpha * a @ b.T`, and `c = act(gate, up)` of its columns.
 
@@ -150,6 +154,8 @@ def gemm_swiglu_jax_sm100(
     geglu_alpha: float = 1.702,
     glu_clamp_max: float = 7.0,
     glu_clamp_min: float = -7.0,
+    *,
+    precision: Precision | None = None,
 ) -> tuple[Array, Array]:
     """`gemm_swiglu_wrapper_sm100` with cuDNN frontend's JAX signature. Returns `(ab12, c)`."""
     result = SWIGLU.wrap(locals())

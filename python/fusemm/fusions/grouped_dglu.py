@@ -1,12 +1,15 @@
 """The backward pass of a gated activation, fused into the GEMM that makes its incoming gradient."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import cutlass
 
-from .._typing import Array, DType, Stream
+from .._typing import Array, DType, Precision, Stream
 from ..api_base import TupleDict
+from ..engine.overlap import check_separate
+from ..engine.runners import Runner
 from ..formats.dtypes import HALF, WIDE
 from ..formats.layouts import ATOM_ROWS, ROWS, GroupAtoms, round_up
 from ..formula import blocks
@@ -19,7 +22,6 @@ from .features import supports
 from .gates import GATED, gate_factors, gate_layout
 from .gradients import SAVED, GradientAPI, add_bias_gradient, dprob_view, store_gradient
 from .launch_options import check_launch_options
-from .overlap import FusionWithSeparateOutput
 from .products import NARROW, Scaling, grouped_product, input_dtype
 from .results import RESULT_SCALES, store_result
 from .spellings import flat_scales
@@ -107,8 +109,16 @@ def _define(call: Call, inputs: tuple[str, ...], may_cast: bool = False) -> None
     e.finish()
 
 
+class _FusionWithActivation(Fusion):
+    def runner(self, arguments: Mapping[str, Any], allocating: bool, heed_watchers: bool = True) -> Runner:
+        """Also refuses an `activation_tensor` that overlaps another array."""
+        runner = super().runner(arguments, allocating, heed_watchers)
+        check_separate(runner, arguments, "activation_tensor")
+        return runner
+
+
 DGLU = Fusion(partial(_define, inputs=(*HALF, *NARROW)), *KEYS)
-DGLU_WITH_ACTIVATION = FusionWithSeparateOutput(DGLU.define, *KEYS, "activation_tensor", output="activation_tensor")
+DGLU_WITH_ACTIVATION = _FusionWithActivation(DGLU.define, *KEYS, "activation_tensor")
 DGLU_WITH_H = Fusion(DGLU.define, *KEYS, "h_tensor", "sfh_col_tensor")
 SCALED_DGLU = Fusion(partial(_define, inputs=NARROW), *KEYS)
 DSWIGLU = Fusion(partial(_define, inputs=NARROW, may_cast=True), *(key for key in KEYS if key != "dbias_tensor"))
@@ -175,6 +185,8 @@ class GroupedGemmDgluSm100(GradientAPI):
         launch_pdl_dependents_at_entry: bool = False,
         compact_sfa_sf_warp: bool = False,
         producer_is_pdl_primary: bool = False,
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -262,6 +274,8 @@ def grouped_gemm_dglu_wrapper_sm100(
     launch_pdl_dependents_at_entry: bool = False,
     compact_sfa_sf_warp: bool = False,
     producer_is_pdl_primary: bool = False,
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """The backward pass of `grouped_gemm_glu`'s activation, for 16-bit or block-scaled inputs.
 
@@ -318,6 +332,7 @@ def grouped_gemm_dglu_jax_sm100(
     sf_vec_size: int = 32,
     situ_beta1: float = 4.0,
     situ_beta2: float = 25.0,
+    precision: Precision | None = None,
 ) -> Any:
     """`grouped_gemm_dglu_wrapper_sm100` with cuDNN frontend's JAX signature.
 
@@ -366,6 +381,8 @@ class GroupedGemmDswigluSm100(GradientAPI):
         discrete_col_sfd: bool = False,
         epilogue_op: str | None = None,
         glu_layout: str = "interleaved_32",
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -421,6 +438,8 @@ def grouped_gemm_dswiglu_wrapper_sm100(
     dprob_tensor_buf: Array = None,
     amax_tensor_buf: Array = None,
     glu_layout: str = "interleaved_32",
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """The backward pass of `grouped_gemm_swiglu`'s activation, for block-scaled inputs.
 
@@ -489,6 +508,8 @@ class DiscreteGroupedGemmDswigluSm100(GradientAPI):
         epilogue_op: str | None = None,
         use_dynamic_sched: bool = False,
         glu_layout: str = "interleaved_32",
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -558,6 +579,8 @@ def discrete_grouped_gemm_dswiglu_wrapper_sm100(
     use_dynamic_sched: bool = False,
     current_stream: Stream = None,
     glu_layout: str = "interleaved_32",
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """The backward pass of `discrete_grouped_gemm_swiglu`'s activation.
 
@@ -605,6 +628,8 @@ def discrete_grouped_gemm_dswiglu_jax_sm100(
     glu_clamp_max: float = 7.0,
     glu_clamp_min: float = -7.0,
     use_dynamic_sched: bool = False,
+    *,
+    precision: Precision | None = None,
 ) -> dict[str, Array]:
     """`discrete_grouped_gemm_dswiglu_wrapper_sm100` with cuDNN frontend's JAX signature.
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import cutlass
 
-from .._typing import Array, DType, Stream
+from .._typing import Array, DType, Precision, Stream
 from ..api_base import TupleDict
 from ..formats.layouts import ROWS
 from ..program.call import Call
@@ -109,6 +109,8 @@ class GroupedGemmDsreluSm100(FusionAPI):
         use_dsrelu_reuse: bool = False,
         deterministic: bool = False,
         tanh_clamp_scale: float | None = None,
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
@@ -175,6 +177,8 @@ def grouped_gemm_dsrelu_wrapper_sm100(
     deterministic: bool | None = None,
     current_stream: Stream = None,
     tanh_clamp_scale: float | None = None,
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """The backward pass of `grouped_gemm_srelu`'s activation, from `g = alpha * a @ b.T` and `r = relu(c)`.
 
@@ -221,6 +225,7 @@ def grouped_gemm_dsrelu_jax_sm100(
     *,
     b_tensor: Array = None,
     sfb_tensor: Array = None,
+    precision: Precision | None = None,
 ) -> Any:
     """`grouped_gemm_dsrelu_wrapper_sm100` with cuDNN frontend's JAX signature.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import cutlass
 
-from .._typing import Array, DType, Stream
+from .._typing import Array, DType, Precision, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, FP8, HALF, WIDE
 from ..program.call import Call
@@ -108,6 +108,7 @@ class GroupedGemmGluSm100(FusionAPI):
         launch_pdl_dependents_at_entry: bool = False,
         compact_sfa_sf_warp: bool = False,
         producer_is_pdl_primary: bool = False,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -193,6 +194,7 @@ def grouped_gemm_glu_wrapper_sm100(
     launch_pdl_dependents_at_entry: bool = False,
     compact_sfa_sf_warp: bool = False,
     producer_is_pdl_primary: bool = False,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """Per expert, `c = alpha * a @ b.T + bias` and `d = act(gate, up) * prob`, for 16-bit or block-scaled inputs.
 
@@ -240,6 +242,7 @@ def grouped_gemm_glu_jax_sm100(
     sf_vec_size: int = 32,
     situ_beta1: float = 4.0,
     situ_beta2: float = 25.0,
+    precision: Precision | None = None,
 ) -> Any:
     """`grouped_gemm_glu_wrapper_sm100` with cuDNN frontend's JAX signature.
 
@@ -285,6 +288,8 @@ class GroupedGemmSwigluSm100(FusionAPI):
         m_aligned: int = 256,
         discrete_col_sfd: bool = False,
         glu_layout: str = "interleaved_32",
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -332,6 +337,8 @@ def grouped_gemm_swiglu_wrapper_sm100(
     discrete_col_sfd: bool = False,
     current_stream: Stream = None,
     glu_layout: str = "interleaved_32",
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """Per expert, `c = alpha * a @ b.T` and `d = silu(gate) * up * prob`, for block-scaled inputs.
 
@@ -390,6 +397,8 @@ class DiscreteGroupedGemmSwigluSm100(FusionAPI):
         b_major: str = "k",
         use_dynamic_sched: bool = False,
         glu_layout: str = "interleaved_32",
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -452,6 +461,8 @@ def discrete_grouped_gemm_swiglu_wrapper_sm100(
     use_dynamic_sched: bool = False,
     current_stream: Stream = None,
     glu_layout: str = "interleaved_32",
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """`c = alpha * a @ b.T + bias` and `d = act(gate, up) * prob`, for block-scaled inputs and a pointer per expert.
 
@@ -494,6 +505,8 @@ def discrete_grouped_gemm_swiglu_jax_sm100(
     glu_clamp_max: float = 7.0,
     glu_clamp_min: float = -7.0,
     use_dynamic_sched: bool = False,
+    *,
+    precision: Precision | None = None,
 ) -> dict[str, Array]:
     """`discrete_grouped_gemm_swiglu_wrapper_sm100` with cuDNN frontend's JAX signature.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import cutlass
 
-from .._typing import Array, DType, Stream
+from .._typing import Array, DType, Precision, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, E4M3, FLOAT32_MAX, FP4, LARGEST, U8, WIDE
 from ..formats.layouts import (
@@ -225,6 +225,8 @@ class GroupedGemmGluHadamardSm100(FusionAPI):
         tanh_clamp_scale: float | None = None,
         rht_sign_mask: int = 0,
         glu_layout: str = "interleaved_32",
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
@@ -287,6 +289,8 @@ def grouped_gemm_glu_hadamard_wrapper_sm100(
     tanh_clamp_scale: float | None = None,
     rht_sign_mask: int = 0,
     glu_layout: str = "interleaved_32",
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """A block-scaled grouped GLU or squared ReLU, with the maxima that NVFP4 training scales by.
 
@@ -322,6 +326,7 @@ def grouped_gemm_glu_hadamard_jax_forward(
     cluster_shape_mn: Pair | None = None,
     sf_vec_size: int = 16,
     act_func: str = "swiglu",
+    precision: Precision | None = None,
 ) -> TupleDict:
     """`grouped_gemm_glu_hadamard_wrapper_sm100` with cuDNN frontend's JAX signature, for `(L, N, K)` weights."""
     return HADAMARD.wrap(locals())
@@ -369,6 +374,8 @@ class GroupedGemmGluHadamardQuantSm100(FusionAPI):
         glu_alpha: float | None = None,
         glu_limit: float | None = None,
         glu_layout: str = "interleaved_32",
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
@@ -436,6 +443,8 @@ def grouped_gemm_glu_hadamard_quant_wrapper_sm100(
     use_dynamic_sched: bool = False,
     current_stream: Stream = None,
     glu_layout: str = "interleaved_32",
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """A block-scaled grouped GLU or squared ReLU that stores its result, and Hadamard transforms of it.
 
@@ -477,6 +486,7 @@ def grouped_gemm_glu_hadamard_quant_jax_forward(
     cluster_shape_mn: Pair | None = None,
     sf_vec_size: int = 16,
     act_func: str = "swiglu",
+    precision: Precision | None = None,
 ) -> TupleDict:
     """`grouped_gemm_glu_hadamard_quant_wrapper_sm100` with cuDNN frontend's JAX signature, for `(L, N, K)` weights."""
     return HADAMARD_QUANT.wrap(_with_scale_order(locals()))

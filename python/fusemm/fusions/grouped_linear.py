@@ -2,7 +2,7 @@
 
 import cutlass
 
-from .._typing import Array, DType, Stream
+from .._typing import Array, DType, Precision, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, FP8, HALF, WIDE
 from ..formula.values import Operand, Value
@@ -218,6 +218,7 @@ class GroupedGemmQuantSm100(FusionAPI):
         streaming_output_notify: object = None,
         use_pdl: bool = False,
         launch_pdl_dependents_at_entry: bool = False,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
@@ -288,6 +289,7 @@ def grouped_gemm_quant_wrapper_sm100(
     streaming_signal_workspace: Array = None,
     use_pdl: bool = False,
     launch_pdl_dependents_at_entry: bool = False,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """Per expert, `d = alpha * (a @ b.T) * prob`; with a bias, `d = alpha * (a @ b.T) + prob * bias`.
 
@@ -324,6 +326,7 @@ def grouped_gemm_quant_jax_forward(
     discrete_col_sfd: bool = False,
     sf_vec_size: int = 32,
     generate_amax: bool = False,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """`grouped_gemm_quant_wrapper_sm100` with cuDNN frontend's JAX signature, for `(L, N, K)` weights."""
     return QUANT.wrap(locals())

@@ -2,7 +2,7 @@
 
 import cutlass
 
-from .._typing import Array, DType, Stream
+from .._typing import Array, DType, Precision, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, FP8, HALF
 from ..program.call import Call
@@ -68,6 +68,8 @@ class GroupedGemmSreluSm100(FusionAPI):
         b_major: str = "k",
         use_dynamic_sched: bool = False,
         tanh_clamp_scale: float | None = None,
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
         self._check_weight_mode()
@@ -126,6 +128,8 @@ def grouped_gemm_srelu_wrapper_sm100(
     use_dynamic_sched: bool = False,
     current_stream: Stream = None,
     tanh_clamp_scale: float | None = None,
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """Per expert, `c = alpha * a @ b.T + bias` and `d = relu(c)^2 * prob`, for block-scaled inputs.
 
@@ -163,6 +167,7 @@ def grouped_gemm_srelu_jax_forward(
     discrete_col_sfd: bool = False,
     sf_vec_size: int = 32,
     tanh_clamp_scale: float | None = None,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """`grouped_gemm_srelu_wrapper_sm100` with cuDNN frontend's JAX signature, for `(L, N, K)` weights."""
     return SRELU.wrap(locals())

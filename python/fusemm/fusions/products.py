@@ -15,6 +15,7 @@ from ..program.steps import Hints, Operand, Problem, View
 from . import spellings
 from .factors import CatalogueEpilogue
 from .offsets import read_ends
+from .precision import in_precision
 
 NARROW = (*FP8, FP4)
 E8M0_STORAGE = (E8M0, U8, I8)  # The dtypes in which power-of-two scales may come.
@@ -158,9 +159,18 @@ def _check_batch_comes_first(call: Call) -> None:
 
 
 def dense_product(
-    call: Call, dtypes: Sequence[str], *, scaled: bool = True, gated: bool = False, gate_layout: GateLayout = "blocks32"
+    call: Call,
+    dtypes: Sequence[str],
+    *,
+    scaled: bool = True,
+    gated: bool = False,
+    gate_layout: GateLayout = "blocks32",
+    has_precision: bool = True,
 ) -> tuple[Epilogue, Scaling | None]:
-    """Reads `a_tensor` and `b_tensor`, of one of `dtypes`, and begins the epilogue of their batched product."""
+    """Reads `a_tensor` and `b_tensor`, of one of `dtypes`, and begins the epilogue of their batched product.
+
+    Without `has_precision`, an argument named "precision" is not ours to read.
+    """
     if call.groups_first:
         _check_batch_comes_first(call)
     a, scaling, nibbles = _read_a(call, dtypes, scaled, groups=None)
@@ -174,6 +184,8 @@ def dense_product(
     columns = _columns(call, "b_tensor", weight_rows, gated, gated, gate_layout)
     b = Operand(b_values, _scales(call, "sfb_tensor", b_values, scaling))
     problem = Problem("dense", rows, columns, batch, depth)
+    if has_precision:
+        a, b = in_precision(call, a, b)
     return CatalogueEpilogue(call, problem, a, b, wide_product=gated, gate_layout=gate_layout), scaling
 
 
@@ -221,10 +233,12 @@ def grouped_product(
     gated: bool = False,
     backward: bool = False,
     gate_layout: GateLayout = "blocks32",
+    has_precision: bool = True,
 ) -> tuple[Epilogue, Scaling | None]:
     """Reads the tokens, their offsets and the experts' weights, and begins the epilogue of their product.
 
-    The product of a `gated` fusion holds gate and up, unless it is a `backward` one.
+    The product of a `gated` fusion holds gate and up, unless it is a `backward` one. `has_precision` is as in
+    `dense_product`.
     """
     a, scaling, nibbles = _read_a(call, dtypes, scaled=True, groups=1)
     check_hints(call)
@@ -249,13 +263,15 @@ def grouped_product(
         if groups != 1:
             call.fail("use_single_group_runtime_offsets", f"needs exactly one expert, got {groups}")
         problem = problem._replace(kind="dense", ends=None)
+    if has_precision:
+        a, b = in_precision(call, a, b)
     return CatalogueEpilogue(call, problem, a, b, wide_product=wide_product, gate_layout=gate_layout), scaling
 
 
 def input_dtype(epilogue: Epilogue) -> str:
-    """The dtype of the product's operands."""
-    assert epilogue.a
-    return epilogue.a.values.dtype
+    """The dtype in which the product's operands were given, whatever `precision` makes of them."""
+    stored = epilogue.call.array("a_tensor").dtype
+    return FP4 if stored == U8 else stored
 
 
 def reject_discrete_options(call: Call) -> None:

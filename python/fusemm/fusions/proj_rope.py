@@ -1,6 +1,6 @@
 """DeepSeek-V3's query projection: GEMM, RoPE on the last 64 of each head's 192 features, and MXFP8 both ways."""
 
-from .._typing import Array, Stream
+from .._typing import Array, Precision, Stream
 from ..api_base import TupleDict
 from ..formats.dtypes import BF16, E4M3, E8M0, U8
 from ..formats.layouts import COLUMNS, ROWS, Layout, Periodic, ceil_div
@@ -10,6 +10,7 @@ from ..program.call import Call
 from ..program.epilogue import Epilogue
 from ..program.steps import Operand, Problem, View
 from .base import Fusion, FusionAPI
+from .precision import in_precision
 
 HEAD = 192  # Features of a head.
 ROTARY = 64  # Its last features, which are rotated.
@@ -57,7 +58,7 @@ def _define(call: Call) -> None:
     if width % HEAD:
         call.fail(w.values.buffer, f"shape mismatch: needs {HEAD} output features per head, got {width} in all")
     # The product is read as a wide one, so that its two parts are the two halves of each 64 features.
-    e = Epilogue(call, Problem("dense", tokens, width // 2, 1, depth), x, w, wide_product=True)
+    e = Epilogue(call, Problem("dense", tokens, width // 2, 1, depth), *in_precision(call, x, w), wide_product=True)
     query = round_to(e.acc, BF16)
     even, odd = unpair(unzip(query))
     rotated = pair(even, odd) * _angle_table(e, "cos") + pair(-odd, even) * _angle_table(e, "sin")
@@ -133,6 +134,8 @@ class GemmProjRopeMxfp8Mxfp8InSm100(FusionAPI):
         sample_out_scales_row: Array,
         sample_out_fp8_col: Array,
         sample_out_scales_col: Array,
+        *,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -163,6 +166,8 @@ def gemm_proj_rope_mxfp8_wrapper_sm100(
     w_scale: Array = None,
     w_out_in: bool = True,
     stream: Stream = None,
+    *,
+    precision: Precision | None = None,
 ) -> TupleDict:
     """`x @ w.T`, with RoPE on the last 64 of each head's 192 features, as MXFP8 in both directions.
 
@@ -177,7 +182,14 @@ def gemm_proj_rope_mxfp8_wrapper_sm100(
 
 
 def gemm_proj_rope_mxfp8_jax_sm100(
-    x: Array, w: Array, cos: Array, sin: Array, x_scale: Array = None, w_scale: Array = None
+    x: Array,
+    w: Array,
+    cos: Array,
+    sin: Array,
+    x_scale: Array = None,
+    w_scale: Array = None,
+    *,
+    precision: Precision | None = None,
 ) -> tuple[Array, ...]:
     """`gemm_proj_rope_mxfp8_wrapper_sm100` with cuDNN frontend's JAX signature. Returns its results as a tuple."""
     return tuple(PROJ_ROPE.wrap(locals()))
