@@ -103,6 +103,7 @@ _EXPORTS = {
     "raw.api": ("kernel",),
     "layers.activation": ("Activation",),
     "layers.api": ("linear", "mlp", "moe"),
+    "layers.fp8": ("Fp8Copy", "fp8_copy"),
     "layers.router.api": ("route",),
     "quantization": ("QuantizedTensor", "dequantize", "quantize"),
 }
@@ -222,6 +223,8 @@ if TYPE_CHECKING:
     from .layers.api import linear as linear
     from .layers.api import mlp as mlp
     from .layers.api import moe as moe
+    from .layers.fp8 import Fp8Copy as Fp8Copy
+    from .layers.fp8 import fp8_copy as fp8_copy
     from .layers.router.api import route as route
     from .quantization import QuantizedTensor as QuantizedTensor
     from .quantization import dequantize as dequantize

@@ -4,19 +4,11 @@ from ..formats.dtypes import BF16, F32, FP8, HALF, WIDE
 from ..formats.layouts import COLUMNS
 from ..formula.values import Value
 from ..program.call import GROUPS, Call
-from ..program.epilogue import Epilogue
+from ..program.epilogue import Epilogue, is_wide
 from ..program.steps import View
 from .base import FusionAPI
 from .products import Scaling, input_dtype
-from .results import (
-    RESULT_SCALES,
-    is_wide,
-    quantizes,
-    reject_scaled_options,
-    store_amax,
-    store_both_ways,
-    store_quantized,
-)
+from .results import RESULT_SCALES, quantizes, reject_scaled_options, store_amax, store_both_ways, store_quantized
 
 SAVED = (*WIDE, *FP8)  # What the forward pass may have stored as C.
 

@@ -8,18 +8,13 @@ from ..formats.layouts import ATOM_ROWS, COLUMNS, ROWS, GroupAtoms, round_up
 from ..formula import blocks
 from ..formula.values import Value
 from ..program.call import GROUPS, Call, padded_depth
-from ..program.epilogue import Epilogue
+from ..program.epilogue import Epilogue, is_wide
 from ..program.steps import View
 from .products import Scaling
 from .spellings import atom_scales
 
 ANY_OUTPUT = (*WIDE, *FP8, FP4)
 RESULT_SCALES = ("sfd_row_tensor", "sfd_col_tensor")  # Of a grouped fusion's main result, in both directions.
-
-
-def is_wide(value: Value) -> bool:
-    """Whether it holds gate and up."""
-    return len(value.parts) == 2
 
 
 def _major(call: Call) -> str:
