@@ -17,7 +17,10 @@ from fusemm.layers import api
 # Whatever any family calls its sizes and constants. The limits are low enough to be reached.
 SETTINGS = {
     **dict.fromkeys(["hidden_size", "moe_hidden_size"], 16),
-    **dict.fromkeys(["intermediate_size", "moe_intermediate_size"], 24),
+    **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "shared_intermediate_size"], 24),
+    "dense_intermediate_size": 24,
+    "mlp_bias": True,
+    "dropout_rate": 0.0,
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 3),
     **dict.fromkeys(["hidden_act", "hidden_activation", "mlp_hidden_act"], "silu"),
     **dict.fromkeys(["swiglu_limit", "mlp_gate_softcap"], 1.0),
@@ -25,7 +28,7 @@ SETTINGS = {
     "limit_after_act": True,
     "swiglu_alpha": 1.5,
     "moe_latent_size": None,
-    "swiglu_limits": [1.0],
+    **dict.fromkeys(["swiglu_limits", "swiglu_limits_shared"], (1.0,)),
     **dict.fromkeys(["rms_norm_eps", "post_norm_eps"], 1e-6),
 }
 
@@ -94,6 +97,30 @@ def test_each_family(where, family, layers):
     experts = made_up(getattr(module, f"{FAMILIES[family]}Experts")).to(where)
     assert_like_eager(experts)
     assert layers == ["mlp" if getattr(experts, "has_post_expert_norm", False) else "moe"]
+
+
+DENSE = {
+    "beam": "BeamMLP",
+    "deepseek_v4": "DeepseekV4MLP",
+    "glm5_next": "Glm5NextTextMLP",
+    "granitemoeshared": "GraniteMoeSharedMLP",
+    "minimax_m3_vl": "MiniMaxM3VLDenseMLP",
+    "step3p7": "Step3p7MLP",
+    "t5gemma": "T5GemmaMLP",
+}
+
+
+@pytest.mark.parametrize("family", list(DENSE))
+def test_each_unusual_dense_mlp(family, layers):
+    module = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    mlp = made_up(getattr(module, DENSE[family]))
+    x = inputs("cpu")[0]
+    expected = mlp(x)
+    found = fusemm.torch.patch(mlp)(x)
+    assert layers == ["mlp"]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    gradients = [torch.autograd.grad(y.sum(), x) for y in (found, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
 # These need a logarithm, or have parameters.

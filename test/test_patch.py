@@ -16,7 +16,7 @@ from test_checkpoints import TOKENS, assert_like, formats, load, logits
 
 import fusemm
 from fusemm.layers import api
-from fusemm.torch import fused_mlp, patch, transformers_plugin
+from fusemm.torch import fused_mlp, patch, transformers_plugin, warning
 
 FORMATS = ["fp8_block", "fp8_channel", "mxfp8", "mxfp4", "nvfp4", "int4"]
 
@@ -77,20 +77,21 @@ def test_fp8_precision_reaches_every_layer_and_is_not_saved(precisions, tmp_path
     assert 0 < (in_fp8 - unrounded).norm() < 0.1 * unrounded.norm()
 
 
-def test_fp8_precision_warns_of_layers_that_cannot_take_it(precisions, caplog):
-    model = random_model("DeepseekV3")
-    patch(model.model.layers[0].mlp, "int4")
-    logits(patch(model, "fp8_channel", "fp8"))
-    assert precisions == {("mlp", None), ("mlp", "fp8"), ("moe", "fp8")}
-    assert "3 modules, such as model.layers.0.mlp.gate_proj, at the default precision" in caplog.text
-
-
 @pytest.mark.parametrize("weights", [None, "int4"])
-def test_fp8_precision_without_fp8_weights_is_refused(weights):
-    model = random_model()
+def test_fp8_precision_takes_any_weights_and_trains_plain_ones(weights, precisions):
+    model = patch(random_model("DeepseekV3"), weights)
+    unrounded = logits(model)
+    precisions.clear()
+    output = patch(model, precision="fp8")(TOKENS, labels=TOKENS)
+    output.loss.backward()
+    assert precisions == {("mlp", "fp8"), ("moe", "fp8")}
+    assert 0 < (output.logits - unrounded).norm() < 0.2 * unrounded.norm()
+    assert (model.model.layers[1].mlp.experts.down_proj.grad is None) == bool(weights)
+
+
+def test_fp8_precision_without_a_layer_of_ours_is_refused():
     with pytest.raises(ValueError, match="precision='fp8' cannot be honoured"):
-        patch(model, weights, "fp8")
-    assert not formats(model) and model.config._experts_implementation != "fusemm"
+        patch(torch.nn.Linear(8, 8), precision="fp8")
 
 
 def rounded(model, keys, format, transposed):
@@ -248,12 +249,13 @@ def test_hooks_and_adapters_keep_working_whenever_they_come(name, calls, caplog)
     assert "left Block alone" in caplog.text
 
 
-def test_an_mlp_follows_its_settings(calls):
+def test_an_mlp_follows_its_settings(calls, caplog):
+    warning.warn_once.cache_clear()
     block = patch(Block(FORMULAS["clamps"][0]))
     x = torch.randn(3, 32)
     block.limit = 0.1
     torch.testing.assert_close(block(x), block.formula(block, x))
-    assert not calls
+    assert not calls and "runs a Block unfused: its activation or its settings have changed" in caplog.text
     torch.testing.assert_close(patch(block)(x), block.formula(block, x))
     assert calls == ["mlp"]
 

@@ -14,7 +14,6 @@ from ..program.quantized import argument_names, read_quantized, stack_view
 from ..program.steps import QuantizeSquares
 from .layer import Input, Layer, Options, Role, second_half
 
-WEIGHT_FORMATS = ("fp8_block", "fp8_channel")  # Those whose values the FP8 tensor cores take as they are.
 _ENCODING = Encoding("fp8_block")
 
 

@@ -7,8 +7,18 @@ require("torch", (2, 8))
 from ..layers import torch_ops  # noqa: E402, F401  Registers the operators, which a saved graph needs.
 from .checkpoints import from_pretrained  # noqa: E402
 from .drop_ins import grouped_mm  # noqa: E402
+from .nn import GatedMLP, MoE, load_balancing_loss  # noqa: E402
 from .parallel import expert_parallel_moe  # noqa: E402
 from .patching import patch  # noqa: E402
 from .transformers_plugin import register_transformers  # noqa: E402
 
-__all__ = ["expert_parallel_moe", "from_pretrained", "grouped_mm", "patch", "register_transformers"]
+__all__ = [
+    "GatedMLP",
+    "MoE",
+    "expert_parallel_moe",
+    "from_pretrained",
+    "grouped_mm",
+    "load_balancing_loss",
+    "patch",
+    "register_transformers",
+]

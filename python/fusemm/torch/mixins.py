@@ -24,6 +24,14 @@ def _new_instance(mixin: type, own: type) -> Mixin:
     return object.__new__(_subclass(mixin, own))
 
 
+def own_class(module: Any) -> Any:
+    """The class that it had before any `mix_in`."""
+    kind = type(module)
+    while issubclass(kind, Mixin):
+        kind = kind.__bases__[-1]
+    return kind
+
+
 def mix_in(module: torch.nn.Module, mixin: type) -> None:
     """Makes the module an instance of `mixin` too."""
     if not isinstance(module, mixin):

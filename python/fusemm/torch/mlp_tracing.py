@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from .._typing import ActivationName, GateLayout
 from . import activations, symbolic, tracing
-from .mixins import Mixin
+from .mixins import own_class
 from .tracing import LeftAlone
 
 
@@ -52,8 +52,7 @@ def trace_gated_mlp(module: torch.nn.Module) -> Roles:
 
 
 def _trace(stand_in: torch.nn.Module) -> Roles:
-    if isinstance(stand_in, Mixin):  # It was patched before. Its own `forward` is the one to trace.
-        stand_in.__class__ = type(stand_in).__bases__[-1]
+    stand_in.__class__ = own_class(stand_in)  # If it was patched before, its own `forward` is the one to trace.
     try:
         graph = _Tracer().trace(stand_in)
     except Exception as error:  # A `forward` may do anything with a symbolic input, such as branch on it.

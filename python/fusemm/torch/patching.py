@@ -12,11 +12,11 @@ import torch
 from .._typing import FormatName, Precision
 from ..formats.format import format_named, stored_group_size
 from ..formats.tensor import QuantizedTensor
-from ..layers import fp8
 from ..layers.api import check_precision
 from ..quantization import quantize
-from . import fused_mlp, gates, transformers_plugin
-from .fp8_modules import require_fp8_weights, use_fp8
+from . import adapters, fused_mlp, gates, peft_layers, transformers_plugin
+from .experts import NAME, OwnProjections, has_another_forward, is_experts, weight_names
+from .fp8_modules import use_fp8
 from .mlp_tracing import Roles, trace_gated_mlp
 from .quantized_modules import mark_for_saving, set_quantized
 from .quantized_weight import QuantizedWeight
@@ -26,6 +26,7 @@ ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
 
 LAYER_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _NAMES_IN_A_LOG_LINE = 3
+_TRAINED_BY_PEFT = "modules_to_save"
 _MLP_NAME = re.compile("mlp|ffn|feedforward", re.IGNORECASE)
 
 logger = logging.getLogger("fusemm")
@@ -55,8 +56,11 @@ class _Survey:
         for path, module in model.named_modules():
             path = path or type(model).__name__
             try:
-                if transformers_plugin.is_experts(module):
+                if is_experts(module):
                     self._add_experts(path, module)
+                elif peft_layers.adapts_experts(module):
+                    if reason := peft_layers.obstacle(module):
+                        raise LeftAlone(reason)
                 elif _may_be_mlp(module):
                     self._add_mlp(path, module)
                 elif _may_be_experts(module):
@@ -65,7 +69,7 @@ class _Survey:
                 self.left_alone[str(reason)].append(path)
 
     def _add_experts(self, path: str, experts: torch.nn.Module) -> None:
-        names = transformers_plugin.weight_names(experts)
+        names = weight_names(experts)
         weights = [_Weight(f"{path}.{name}", experts, name, experts.is_transposed) for name in names]
         for weight in weights:
             if weight.tensor.dtype not in LAYER_DTYPES:
@@ -73,10 +77,9 @@ class _Survey:
                     f"model's {weight.path} is {weight.tensor.dtype}, and must be bfloat16, float16 or float32. "
                     "Load a quantised checkpoint with fusemm.torch.from_pretrained"
                 )
-        # The forward that accelerate gives a model spread over devices only moves the inputs, and calls the class's.
-        if "forward" in vars(experts) and not hasattr(experts, "_hf_hook"):
+        if has_another_forward(experts):
             raise LeftAlone("it has another forward")
-        if reason := gates.prepare(experts):
+        if not isinstance(experts, OwnProjections) and (reason := gates.prepare(experts)):
             self.left_alone[reason].append(f"the gate of {path}")
         self.experts.append(experts)
         self.weights += weights
@@ -87,13 +90,14 @@ class _Survey:
         roles = trace_gated_mlp(module)
         if reason := fused_mlp.obstacle(module, roles):
             raise LeftAlone(reason)
-        weights = [_Weight(f"{path}.{name}.weight", getattr(module, name), "weight") for name in roles.projections]
+        layers = fused_mlp.base_layers(module, roles)
+        weights = [_Weight(f"{path}.{name}.weight", layer, "weight") for name, layer in layers.items()]
         if any(weight.tensor.dtype not in LAYER_DTYPES for weight in weights):
             raise LeftAlone("its weights are not bfloat16, float16 or float32")
-        gate = getattr(module, roles.gate).weight
-        up = getattr(module, roles.up).weight
-        if roles.gate != roles.up and not fused_mlp.can_pair(gate, up):
+        if roles.gate != roles.up and not fused_mlp.can_pair(layers[roles.gate].weight, layers[roles.up].weight):
             raise LeftAlone("its gate and up are stored differently")
+        if reason := fused_mlp.adapter_obstacle(module, roles, training=True):
+            self.left_alone[reason].append(path)  # It is fused whenever that adapter rests.
         self.mlps.append((module, roles))
         self.weights += weights
 
@@ -110,7 +114,7 @@ class _Survey:
 
 def _may_be_mlp(module: torch.nn.Module) -> bool:
     """Whether it is worth tracing, and worth a line in the log if it turns out to be something else."""
-    projections = [child for child in module.children() if hasattr(child, "in_features")]
+    projections = [child for child in module.children() if _may_be_linear(child)]
     if len(projections) < 2 or isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):
         return False
     if hasattr(module, "in_features"):  # An adapter around one projection.
@@ -119,6 +123,12 @@ def _may_be_mlp(module: torch.nn.Module) -> bool:
         return True
     takes_one_input = len(inspect.signature(type(module).forward).parameters) == 2  # With `self`.
     return takes_one_input or bool(_MLP_NAME.search(type(module).__name__))
+
+
+def _may_be_linear(module: torch.nn.Module) -> bool:
+    if adapters.adapts_parameter(module):
+        module = module.get_base_layer()
+    return hasattr(module, "in_features")
 
 
 def _may_be_experts(module: torch.nn.Module) -> bool:
@@ -167,17 +177,17 @@ def patch(
     *,
     group_size: int | None = None,
 ) -> ModuleT:
-    """Sends a model's experts and gated MLPs through fusemm, in place.
+    """Sends a model's experts and gated MLPs, and peft's LoRA on either, through fusemm, in place.
 
-    Experts are those of transformers. A gated MLP is any module whose `forward` computes
-    `down(activation(gate(x)) * up(x))` with plain `Linear` children. What is left alone is logged with the reason, as a
-    warning of the logger "fusemm".
+    Experts are those of transformers. A gated MLP is any module whose `forward` computes `down(f(gate(x), up(x)))` with
+    plain `Linear` children, where `f` works element by element. What is left alone keeps working, and is logged with
+    the reason, as a warning of the logger "fusemm". Call it again after adding adapters.
 
     Args:
-        model: Any torch module. To save it with `save_pretrained`, pass the whole model.
+        model: Any torch module, such as peft's. To save it with `save_pretrained`, pass the whole model.
         weights: A format to quantise those modules' weights to, one after another, which freezes them. Without it,
             the parameters and the keys of `state_dict` stay as they are.
-        precision: "fp8" for the layers whose weights are, or become, "fp8_block" or "fp8_channel". See `fusemm.linear`.
+        precision: "fp8" for every layer that runs on fusemm, whatever its weights. See `fusemm.linear`.
         group_size: For "int4", how many values along K share a scale. The default is 128.
 
     Returns:
@@ -203,11 +213,9 @@ def patch(
     survey = _Survey(model)
     if weights is not None:
         _check_weights(survey, weights)
-    has_plain_weights = any(not isinstance(weight.tensor, QuantizedWeight) for weight in survey.weights)
-    if precision and not (weights in fp8.WEIGHT_FORMATS and has_plain_weights):
-        require_fp8_weights(model)
     for experts in survey.experts:
-        experts.config._experts_implementation = transformers_plugin.NAME
+        if not isinstance(experts, OwnProjections):
+            experts.config._experts_implementation = NAME
     for module, roles in survey.mlps:
         fused_mlp.fuse(module, roles)
     if weights is not None:
@@ -215,9 +223,12 @@ def patch(
         for weight in survey.weights:
             if isinstance(weight.tensor, QuantizedWeight):
                 survey.left_alone[f"it is in {weight.tensor.pieces[0].format!r} already"].append(weight.path)
+            elif _TRAINED_BY_PEFT in weight.path.split("."):
+                survey.left_alone["peft trains it, so it cannot be quantised"].append(weight.path)
             else:
                 _quantize(weight, weights, group_size)
-    if precision:
-        use_fp8(model)
     survey.log()
+    if precision:
+        use_fp8(model)  # It raises only if nothing was taken over, and so nothing has changed.
+    peft_layers.take_over(model)
     return model

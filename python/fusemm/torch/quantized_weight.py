@@ -122,7 +122,10 @@ def _refuse_writing(operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
         given = args[position] if position < len(args) else kwargs.get(argument.name)
         written = given if isinstance(given, list | tuple) else [given]
         if any(isinstance(tensor, QuantizedWeight) for tensor in written):
-            raise ValueError(f"a quantised weight is frozen, and {operator} would write into it")
+            raise ValueError(
+                f"a quantised weight is frozen, and {operator} would write into it. "
+                "To merge adapters, call fusemm.torch.patch on peft's model first"
+            )
 
 
 def _alias(weight: QuantizedWeight) -> QuantizedWeight:

@@ -107,6 +107,12 @@ def _mish(x: Value) -> Value:
     return x * (numerator / (numerator + 2.0))
 
 
+def _dropout(x: Value, p: float = 0.5, training: bool = True) -> Value:
+    if p and training:
+        raise TypeError("it has dropout")
+    return x
+
+
 _GELUS = {"none": activations.gelu, "tanh": activations.gelu_tanh}
 
 # By torch's names, for functions and methods alike, and with torch's names for the arguments that have keywords.
@@ -139,6 +145,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "relu6": lambda x: _hardtanh(x, 0.0, 6.0),
     "hardswish": lambda x: x * _hardtanh(x + 3.0, 0.0, 6.0) * (1 / 6),
     "mish": _mish,
+    "dropout": _dropout,
     "to": _cast,
     "type_as": _cast,
     "float": lambda x: x,

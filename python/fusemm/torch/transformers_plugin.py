@@ -9,10 +9,8 @@ from .._optional import require
 from ..layers.api import linear, mlp, moe
 from . import activations, gates
 from .choices import Choices
-from .precision import precision_of
-from .quantized_weight import QuantizedWeight, operand
-
-NAME = "fusemm"
+from .experts import NAME, Adapters, layer_arguments
+from .warning import warn_once
 
 # For these, transformers puts modules of its own in the experts' place, which never ask for ours.
 _METHODS_THAT_REPLACE_EXPERTS = ("fp8", "mxfp4", "awq", "gptq")
@@ -75,72 +73,51 @@ def _refuse_foreign_quantization(settings: Any) -> None:
         )
 
 
-def is_experts(module: torch.nn.Module) -> bool:
-    """Whether its class has the `forward` that calls whichever implementation the config names."""
-    code = getattr(type(module).forward, "__code__", None)
-    return code is not None and code.co_qualname.startswith("use_experts_implementation.")
-
-
-def weight_names(experts: Any) -> tuple[str, str]:
-    """Those of the first projection and the second."""
-    return ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
-
-
-def _weights(experts: Any) -> tuple[Any, Any, bool]:
-    """Both as the layers take them, and whether they are transposed. A quantised one never is."""
-    up_name, down_name = weight_names(experts)
-    up = getattr(experts, up_name)
-    down = getattr(experts, down_name)
-    if not isinstance(up, QuantizedWeight) and not isinstance(down, QuantizedWeight):
-        return up, down, experts.is_transposed
-    if experts.is_transposed:
-        up = up if isinstance(up, QuantizedWeight) else up.mT
-        down = down if isinstance(down, QuantizedWeight) else down.mT
-    return operand(up), operand(down), False
-
-
-def _biases(experts: Any) -> tuple[Any, Any]:
-    if not experts.has_bias:
-        return None, None
-    up_name, down_name = weight_names(experts)
-    return getattr(experts, f"{up_name}_bias"), getattr(experts, f"{down_name}_bias")
-
-
-def _grouped_linear(rows: Any, weight: Any, bias: Any, **options: Any) -> Any:
-    if not isinstance(weight, tuple):
-        return linear(rows, weight, bias=bias, **options)
-    biases = (None, None) if bias is None else bias.chunk(2, dim=-1)
-    halves = [linear(rows, half, bias=own, **options) for half, own in zip(weight, biases, strict=True)]
-    return torch.cat(halves, dim=-1)
-
-
-def experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+def experts_forward(
+    experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any, fusemm_adapters: Adapters = None
+) -> Any:
     """What transformers calls in place of the `forward` of a module of experts."""
-    w_up, w_down, transposed = _weights(experts)
-    bias_up, bias_down = _biases(experts)
-    shared: dict[str, Any] = {"transposed": transposed, "precision": precision_of(experts)}
+    if "parametrizations" in experts._modules and not torch.compiler.is_compiling():
+        _warn_of_unpatched_adapters(experts)
+    arguments = layer_arguments(experts, fusemm_adapters)
     fused = gates.fused_gate(experts)
     if fused:
-        activation, gate_layout = fused
-        both: dict[str, Any] = {"activation": activation, "gate_layout": gate_layout}
-        both |= {"bias_up": bias_up, "bias_down": bias_down}
+        arguments["activation"], arguments["gate_layout"] = fused
     has_norm = getattr(experts, "has_post_expert_norm", False)
     if fused and not has_norm:
-        y = moe(hidden_states, w_up, w_down, top_k_index, top_k_weights, **both, **shared)
+        y = moe(hidden_states, expert_ids=top_k_index, expert_weights=top_k_weights, **arguments)
         return y.to(hidden_states.dtype)
 
     # The model's own code needs the experts' rows as a tensor.
-    count = w_down.shape[0]
+    count = experts.down_proj.shape[0]
     choices = Choices(top_k_index, count)
-    shared["group_ends"] = choices.ends
     rows = choices.rows_of(hidden_states)
     if fused:
-        rows = mlp(rows, w_up, w_down, **both, **shared)
+        rows = mlp(rows, group_ends=choices.ends, **arguments)
     else:
-        rows = _grouped_linear(rows, w_up, bias_up, **shared)
+        rows = _project(rows, choices.ends, arguments, "up")
         rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
-        rows = _grouped_linear(rows, w_down, bias_down, **shared)
+        rows = _project(rows, choices.ends, arguments, "down")
     if has_norm:
         rows = experts._apply_post_expert_norm(rows, choices.experts.clamp(max=count - 1))
     weights = torch.where(choices.experts < count, choices.sorted(top_k_weights), 0)
     return choices.combine(rows * weights[:, None]).to(hidden_states.dtype)
+
+
+def _project(rows: torch.Tensor, ends: torch.Tensor, arguments: dict[str, Any], side: str) -> torch.Tensor:
+    """One of the two projections that `mlp` would make of these arguments."""
+    return linear(
+        rows,
+        arguments[f"w_{side}"],
+        bias=arguments.get(f"bias_{side}"),
+        group_ends=ends,
+        transposed=arguments["transposed"],
+        precision=arguments["precision"],
+        lora=arguments.get(f"lora_{side}"),
+        lora_scale=arguments.get("lora_scale", 1.0),
+    )
+
+
+def _warn_of_unpatched_adapters(experts: Any) -> None:
+    if any(type(each).__module__.startswith("peft.") for each in experts.parametrizations.modules()):
+        warn_once("peft adds its adapters into a copy of the experts' weights: call fusemm.torch.patch on its model")

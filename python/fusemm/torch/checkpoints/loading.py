@@ -6,9 +6,10 @@ from typing import Any
 
 from ..._typing import Precision
 from ...layers.api import check_precision
-from ..fp8_modules import require_fp8_weights, use_fp8
+from ..experts import NAME
+from ..fp8_modules import use_fp8
 from ..quantized_modules import QUANT_METHOD
-from ..transformers_plugin import NAME, register_transformers
+from ..transformers_plugin import register_transformers
 from .settings import read_settings
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -41,7 +42,7 @@ def from_pretrained(
 
     Args:
         folder_or_name: A folder, or the name of a model on the Hugging Face hub.
-        precision: "fp8" for the layers whose weights are in block or per-row FP8. See `fusemm.linear`.
+        precision: "fp8" for every layer that runs on fusemm. See `fusemm.linear`.
         **transformers_kwargs: For transformers' `from_pretrained`, such as `device_map`, `dtype` or `revision`.
 
     Returns:
@@ -80,7 +81,6 @@ def from_pretrained(
         more = f" and {len(missing) - _NAMES_IN_A_MESSAGE} more" if len(missing) > _NAMES_IN_A_MESSAGE else ""
         raise ValueError(f"the checkpoint lacks {', '.join(missing[:_NAMES_IN_A_MESSAGE])}{more}")
     if precision:
-        require_fp8_weights(model)
         use_fp8(model)
     return (model, report) if wants_report else model
 

@@ -15,10 +15,10 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..experts import is_experts, weight_names
 from ..patching import LAYER_DTYPES, patch
 from ..quantized_modules import QUANT_METHOD, mark_for_saving, set_quantized
 from ..quantized_weight import QuantizedWeight
-from ..transformers_plugin import is_experts, weight_names
 from . import plan
 from .files import Files
 from .settings import Settings, allowed_layouts
