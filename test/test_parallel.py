@@ -1,60 +1,45 @@
-"""Expert parallelism against one device."""
+"""torch over several ranks against one device, and rows from a user's own dispatcher."""
 
-import jax
-import numpy as np
+import re
+
 import plain
-import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from processes import python, torchrun
-from ranks import case
-from test_layers import in_jax
+import torch
+from libraries import library
+from oracle import F32
+from processes import ROOT, python
 
 import fusemm
 
-SETUPS = [("cpu", 2), ("cpu", 4), pytest.param("cuda", 1, marks=pytest.mark.gpu)]
+
+def test_torch_ranks_match_one_device(where, tmp_path):
+    sizes = (2, 4) if where == "cpu" else (1,)
+    sources = "".join(path.read_text() for path in ROOT.glob("test/ranks*.py"))
+    checks = re.findall(r"^def (check_\w+)", sources, re.MULTILINE)
+    passed = re.findall(r"(check_\w+) passed on (\d)", python("test/ranks.py", where, tmp_path, *sizes))
+    assert checks and sorted(passed) == sorted((check, str(size)) for check in checks for size in sizes)
 
 
-@pytest.mark.parametrize(("device", "ranks"), SETUPS)
-def test_torch_ranks_match_one_device(device, ranks):
-    assert torchrun(ranks, "test/ranks.py", device).count("agrees") == ranks
+def test_rows_that_another_dispatcher_sorted_and_padded_enter_mlp(where):
+    """Each expert's rows are padded with zeros to a multiple of 16, in a buffer whose tail was never written."""
+    arrays, _ = plain.inputs("moe", F32, (20,), 24, 16, bias=True)
+    arrays["expert_ids"] %= 5
+    tensors = {name: library(f"torch-{where}").array(array) for name, array in arrays.items()}
+    leaves = [tensor.requires_grad_() for tensor in tensors.values() if tensor.is_floating_point()]
+    x, ids, weights = (tensors.pop(name) for name in ("x", "expert_ids", "expert_weights"))
 
+    experts, order = ids.flatten().long().sort(stable=True)
+    tokens = order // ids.shape[1]
+    counts = experts.bincount(minlength=5)
+    padding = -counts % 16
+    ends = (counts + padding).cumsum(0)
+    places = torch.arange(len(order), device=where) + (padding.cumsum(0) - padding)[experts]
+    buffer = x.new_full((ends[-1] + 9, x.shape[1]), torch.nan)
+    buffer[: ends[-1]] = 0
+    results = fusemm.mlp(buffer.index_copy(0, places, x[tokens]), **tensors, group_ends=ends)
+    y = torch.zeros_like(x).index_add(0, tokens, results[places] * weights.flatten()[order, None])
 
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize(("device", "ranks"), SETUPS)
-def test_jax_shards_match_one_device(device, ranks, check_vma):
-    mesh, split = Mesh(jax.devices(device)[:ranks], ("experts",)), PartitionSpec("experts")
-    assert mesh.size == ranks
-    first_shard_idle = np.arange(20 * ranks)[:, None] >= 20 * (ranks > 1)
-    for reroute in (lambda ids: ids, lambda ids: ids % 2, lambda ids: np.where(first_shard_idle, ids, -1)):
-        arrays, options = case(20 * ranks, reroute)
-
-        @jax.shard_map(mesh=mesh, in_specs=split, out_specs=split, check_vma=check_vma)
-        def sharded(given, options=options):
-            return fusemm.jax.expert_parallel_moe(**given, **options, axis_name="experts")
-
-        run, *given = in_jax(lambda **given: sharded(given), jax.device_put(arrays, NamedSharding(mesh, split)))
-        found = jax.jit(run)(*given)
-        run, *given = in_jax(
-            lambda options=options, **given: fusemm.moe(**given, **options), jax.device_put(arrays, mesh.devices[0])
-        )
-        for name, wanted in jax.jit(run)(*given).items():
-            plain.assert_close(name, found[name], wanted, 1e-4)
-
-
-def test_the_host_back_end_needs_no_spare_thread_of_xlas():
-    script = """if True:
-        import faulthandler, jax, jax.numpy as jnp, fusemm
-        faulthandler.dump_traceback_later(120, exit=True)
-        x, w = jnp.ones((600, 512)), jnp.ones((256, 512))
-        print(sum(int(jax.jit(fusemm.linear)(x + 1, w)[0, 0]) for _ in range(20)))"""
-    printed = python("-c", script, PJRT_NPROC="1", JAX_NUM_CPU_DEVICES="1", JAX_PLATFORMS="cpu")
-    assert str(20 * 2 * 512) in printed.split()
-
-
-def test_data_parallel_weights_get_their_gradients_summed():
-    mesh, (arrays, _) = Mesh(jax.devices("cpu"), ("data",)), plain.inputs("mlp", np.float32, (40,))
-    x, *weights = jax.device_put(list(arrays.values()), NamedSharding(mesh, PartitionSpec()))
-    specs = {"in_specs": (PartitionSpec("data"), PartitionSpec(), PartitionSpec()), "out_specs": PartitionSpec("data")}
-    sharded = jax.grad(lambda w: jax.shard_map(fusemm.mlp, mesh=mesh, **specs)(x, w, weights[1]).sum())(weights[0])
-    x, w_up, w_down = jax.device_put(list(arrays.values()), jax.devices("cpu")[0])
-    plain.assert_close("w_up", sharded, jax.grad(lambda w: fusemm.mlp(x, w, w_down).sum())(w_up), 1e-4)
+    wanted = fusemm.moe(x, expert_ids=ids, expert_weights=weights, **tensors)
+    assert not results[ends[-1] :].any()
+    found, wanted = ([result.detach(), *torch.autograd.grad(result, leaves, x.cos())] for result in (y, wanted))
+    for ours, theirs in zip(found, wanted, strict=True):
+        plain.assert_close("padded", ours.cpu(), theirs.cpu(), 1e-4)

@@ -173,7 +173,7 @@ def _holds_gate_and_up(layer: Layer, name: str, letter: str, shapes: Shapes, opt
     if not is_gated(options.activation):
         return False
     projected = _projected_axis(layer)
-    is_half_of_pair = second_half(name) in shapes or name in map(second_half, shapes)
+    is_half_of_pair = layer.inputs[name].is_half or second_half(name) in shapes
     return letter == projected.strip("2") and projected in layer.inputs[name].axes.split() and not is_half_of_pair
 
 

@@ -26,9 +26,13 @@ def apply(layer: Layer, tensors: Tensors, options: Options, accumulate_grads: Ma
     """The layer's result. `tensors` holds the inputs that were given, and may be changed."""
     if accumulate_grads:
         return _apply_accumulating(layer, tensors, options, accumulate_grads)
-    _convert(layer, tensors, options)
-    save = _needs_gradient(layer, tensors, options)
-    if _needs_operator(tensors):
+    convert(layer, tensors, options)
+    save = needs_gradient(layer, tensors, options)
+    if needs_operator(tensors):
+        if any([torch_gate.is_dtensor(tensor) for tensor in tensors.values()]):
+            import fusemm.layers.torch_dtensor as torch_dtensor  # It imports `torch.distributed`, which is slow.
+
+            return torch_dtensor.apply(layer, tensors, options, save)
         return torch_ops.forward(layer, tensors, options, save)["y"]
     if save:
         return _apply_unwatched((layer, options, tuple(tensors), None), *unwrap_dead_wrappers(tensors.values()))
@@ -41,11 +45,11 @@ def _apply_accumulating(layer: Layer, tensors: Tensors, options: Options, buffer
     if not torch.is_grad_enabled():
         return apply(layer, tensors, options, None)
     accumulators = {name: Accumulator(name, tensors[name], buffer) for name, buffer in buffers.items()}
-    _convert(layer, tensors, options)
+    convert(layer, tensors, options)
     return _Eager.apply((layer, options, tuple(tensors), accumulators), *tensors.values())
 
 
-def _convert(layer: Layer, tensors: Tensors, options: Options) -> None:
+def convert(layer: Layer, tensors: Tensors, options: Options) -> None:
     """Applies autocast, and makes group ends compact int32. What cannot be converted is left for the definition."""
     device = "cuda" if tensors[layer.first].is_cuda else "cpu"
     if torch.is_autocast_enabled(device):
@@ -53,27 +57,28 @@ def _convert(layer: Layer, tensors: Tensors, options: Options) -> None:
         for name in layer.operands:
             tensor = tensors.get(name)
             if isinstance(tensor, torch.Tensor) and tensor.dtype != dtype and tensor.dtype in _AUTOCAST_DTYPES:
-                torch_gate.check(name, tensor)
+                torch_gate.check_shard(name, tensor)
                 tensors[name] = tensor.to(dtype)
     for name in layer.group_ends:
         ends = tensors.get(name)
         if not isinstance(ends, torch.Tensor) or ends.dtype not in _END_DTYPES or ends.ndim != 1:
             continue
         if ends.dtype != torch.int32 or not ends.is_contiguous():
-            torch_gate.check(name, ends)
+            torch_gate.check_shard(name, ends)
             tensors[name] = ends.to(torch.int32).contiguous()
 
 
-def _needs_gradient(layer: Layer, tensors: Tensors, options: Options) -> bool:
+def needs_gradient(layer: Layer, tensors: Tensors, options: Options) -> bool:
+    """Whether the result must be differentiable."""
     if torch.is_grad_enabled():
-        for name in layer.trainable(options):
-            if getattr(tensors.get(name), "requires_grad", False):
+        for name, tensor in tensors.items():
+            if getattr(tensor, "requires_grad", False) and name in layer.trainable(options):
                 return True
     return False
 
 
-def _needs_operator(tensors: Tensors) -> bool:
-    """What only a closer look would show, such as a lazy negation, is caught by the engine's own gate."""
+def needs_operator(tensors: Tensors) -> bool:
+    """Whether torch must see the call. The engine's gate catches what needs a closer look, such as a lazy negation."""
     if torch.compiler.is_compiling() or torch_gate.is_watched():
         return True
     for tensor in tensors.values():
@@ -83,6 +88,9 @@ def _needs_operator(tensors: Tensors) -> bool:
     return False
 
 
+_needs_operator = needs_operator
+
+
 class _Eager(torch.autograd.Function):
     """Takes the layer, its options, the tensors' names and any accumulators in one tuple, and then the tensors."""
 
@@ -90,7 +98,7 @@ class _Eager(torch.autograd.Function):
     def forward(ctx: Any, settings: tuple[Any, ...], *inputs: torch.Tensor) -> torch.Tensor:
         layer, options, names, accumulators = ctx.settings = settings
         tensors = dict(zip(names, inputs, strict=True))
-        if accumulators and _needs_operator(tensors):
+        if accumulators and needs_operator(tensors):
             saved = torch_ops.forward(layer, tensors, options, True)
         else:
             saved = layer.run_forward(tensors, options, True)
@@ -109,7 +117,7 @@ class _Eager(torch.autograd.Function):
         if accumulators:
             _plan_accumulation(accumulators, tensors, wanted)
         # With `create_graph` the operator leaves a node that refuses to be differentiated.
-        if torch.is_grad_enabled() or _needs_operator(tensors):
+        if torch.is_grad_enabled() or needs_operator(tensors):
             gradients = torch_ops.backward(layer, tensors, options, tuple(wanted))
         else:
             gradients = layer.run_backward(tensors, options, tuple(wanted))
@@ -121,7 +129,7 @@ class _Eager(torch.autograd.Function):
         raise NotImplementedError(FORWARD_MODE)
 
 
-# What `_Eager.apply` ends up calling. Its slow checks are for live transforms, which `_needs_operator` has ruled out.
+# What `_Eager.apply` ends up calling. Its slow checks are for live transforms, which `needs_operator` has ruled out.
 _apply_unwatched = super(torch.autograd.Function, _Eager).apply
 
 

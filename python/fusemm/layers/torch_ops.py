@@ -25,6 +25,8 @@ from .layer import Layer, Options, Results, gradient_name
 
 Tensors = dict[str, torch.Tensor]
 
+LAYERS = {layer.name: layer for layer in (LINEAR, MLP, MOE, OUTER)}
+
 
 class Request(NamedTuple):
     """All of a pass but its tensors."""
@@ -35,13 +37,21 @@ class Request(NamedTuple):
     wanted: tuple[str, ...] = ()  # Of a backward pass.
 
 
-def _unpack(tensors: Sequence[torch.Tensor], settings: Sequence[Any]) -> tuple[Tensors, Request]:
+def unpack(tensors: Sequence[torch.Tensor], settings: Sequence[Any]) -> tuple[Tensors, Request]:
+    """An operator's arguments, as its caller had them."""
     request = torch_settings.decode(*settings)
     return dict(zip(request.names, tensors, strict=True)), request
 
 
 def _results(layer: Layer, tensors: Tensors, options: Options, save: bool) -> Results:
     return layer.results({name: tensor.shape for name, tensor in tensors.items()}, options, save)
+
+
+def empty_gradient(layer: Layer, name: str, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Laid out as the backward pass lays out the gradient of that input."""
+    if layer.inputs[name].has_column_major_gradient(tensor.stride()):
+        return tensor.new_empty(tensor.mT.shape, dtype=dtype).mT
+    return tensor.new_empty(tensor.shape, dtype=dtype)
 
 
 def _check(arrays: Mapping[str, Any]) -> None:
@@ -158,14 +168,15 @@ def _check_without_data(layer: Layer, tensors: Tensors, request: Request) -> Non
         placement.add(name, None, Device(tensor.device.type, tensor.device.index))
 
 
-class _Operators:
+class Operators:
     """Registers both operators of a layer. Every method takes their arguments."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, tags: Sequence[torch.Tag] = ()) -> None:
         self._layer = layer
         schema = f"(Tensor[] tensors, {torch_settings.SCHEMA}) -> Tensor[]"
 
-        forward_op = torch.library.custom_op(f"fusemm::{layer.name}", self.forward, mutates_args=(), schema=schema)
+        define = partial(torch.library.custom_op, mutates_args=(), schema=schema, tags=tags)
+        forward_op = define(f"fusemm::{layer.name}", self.forward)
         self._forward = getattr(torch.ops.fusemm, layer.name)
         forward_op.register_fake(self.fake_forward)
         forward_op.register_autograd(self.differentiate, setup_context=self.keep)
@@ -173,19 +184,19 @@ class _Operators:
         torch_rules.count_flops(self._forward, self.forward_program)
 
         name = f"{layer.name}_backward"
-        backward_op = torch.library.custom_op(f"fusemm::{name}", self.backward, mutates_args=(), schema=schema)
+        backward_op = define(f"fusemm::{name}", self.backward)
         backward_op.register_fake(self.fake_backward)
         backward_op.register_autograd(self.refuse_second_order)
         backward_op.register_vmap(torch_rules.one_call_each(getattr(torch.ops.fusemm, name)))
         torch_rules.count_flops(getattr(torch.ops.fusemm, name), self.backward_program)
 
     def forward(self, tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
-        named, request = _unpack(tensors, settings)
+        named, request = unpack(tensors, settings)
         plain = {name: torch_gate.as_plain(name, tensor) for name, tensor in named.items()}
         return [*self._layer.run_forward(plain, request.options, request.save).values()]
 
     def backward(self, tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
-        named, request = _unpack(tensors, settings)
+        named, request = unpack(tensors, settings)
         plain = {name: torch_gate.as_plain(name, tensor) for name, tensor in named.items()}
         results = [*map(gradient_name, request.wanted)]
         for name in plain.keys() & results:  # A buffer to add to, which an operator may not change.
@@ -194,7 +205,7 @@ class _Operators:
         return [gradients[name] for name in results]
 
     def fake_forward(self, tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
-        named, request = _unpack(tensors, settings)
+        named, request = unpack(tensors, settings)
         _check_without_data(self._layer, named, request)
         first = named[self._layer.first]
         return [
@@ -203,16 +214,13 @@ class _Operators:
         ]
 
     def fake_backward(self, tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
-        named, request = _unpack(tensors, settings)
+        named, request = unpack(tensors, settings)
         gradients = []
         for name in request.wanted:
-            tensor = named[name]
             if gradient_name(name) in named:
                 gradients.append(torch_gate.empty_like(named[gradient_name(name)]))
-            elif self._layer.inputs[name].has_column_major_gradient(tensor.stride()):
-                gradients.append(tensor.new_empty(tensor.mT.shape).mT)
             else:
-                gradients.append(tensor.new_empty(tensor.shape))
+                gradients.append(empty_gradient(self._layer, name, named[name]))
         return gradients
 
     def keep(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
@@ -227,7 +235,7 @@ class _Operators:
 
     def map_forward(self, info: Any, in_dims: Sequence[Any], tensors: list[torch.Tensor], *settings: Any) -> Any:
         """A batch of tokens is just more tokens, unless they are grouped or their routing is saved."""
-        named, request = _unpack(tensors, settings)
+        named, request = unpack(tensors, settings)
         axes = {name: axis for name, axis in zip(named, in_dims[0], strict=True) if axis is not None}
         per_token = {name for name, declared in self._layer.inputs.items() if declared.is_per_token}
         if request.save or axes.keys() != per_token or named.keys() & self._layer.group_ends:
@@ -238,14 +246,14 @@ class _Operators:
         return [y.unflatten(0, batches[self._layer.first].shape[:2])], [0]
 
     def forward_program(self, tensors: list[torch.Tensor], *settings: Any) -> Program:
-        named, request = _unpack([*map(torch_rules.estimate, tensors)], settings)
+        named, request = unpack([*map(torch_rules.estimate, tensors)], settings)
         return declared_program(self._layer.forward, named | {"options": request.options, "save": request.save}, True)
 
     def backward_program(self, tensors: list[torch.Tensor], *settings: Any) -> Program:
-        named, request = _unpack([*map(torch_rules.estimate, tensors)], settings)
+        named, request = unpack([*map(torch_rules.estimate, tensors)], settings)
         options = {"options": request.options, "wanted": request.wanted}
         return declared_program(self._layer.backward, named | options, True)
 
 
-for _layer in (LINEAR, MLP, MOE, OUTER):
-    _Operators(_layer)
+for _layer in LAYERS.values():
+    Operators(_layer)

@@ -10,7 +10,7 @@ A tensor is one of three things:
 Importing this module imports torch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import call
 from typing import Any
 
@@ -123,15 +123,38 @@ def _check_storage(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{name} is a {type(tensor).__name__} with no memory behind its storage")
 
 
+def is_dtensor(tensor: Any) -> bool:
+    """Found out without importing `torch.distributed`."""
+    return type(tensor) not in USUAL_TYPES and hasattr(tensor, "placements")
+
+
 def check(name: str, tensor: torch.Tensor) -> None:
     """Raises if no route can read the tensor. Call it before applying any of torch's own operations to an argument."""
-    if type(tensor) not in USUAL_TYPES and hasattr(tensor, "placements"):
-        raise ValueError(f"{name} is a DTensor, which fusemm does not take: pass its to_local() or its full_tensor()")
+    if is_dtensor(tensor):
+        raise ValueError(f"{name} is a DTensor, which cannot be used here: pass its to_local() or its full_tensor()")
     if layout := layout_name(tensor):
         raise ValueError(f"{name} must be a dense, strided tensor; got a {layout} one")
     # A trace has no memory to look at. The operator checks it when the graph runs.
     if not torch.compiler.is_compiling() and not _is_tracing() and _owns_memory(tensor):
         _check_storage(name, tensor)
+
+
+def check_shard(name: str, tensor: Any) -> None:
+    """As `check`, for an argument that may be a DTensor."""
+    check(name, tensor.to_local() if is_dtensor(tensor) else tensor)
+
+
+def check_one_mesh(tensors: Mapping[str, Any]) -> None:
+    """Beside a DTensor, a plain tensor may be the same on all ranks or each rank's own. Nothing says which."""
+    distributed = [name for name, tensor in tensors.items() if is_dtensor(tensor)]
+    if not distributed:
+        return
+    mesh = tensors[distributed[0]].device_mesh
+    for name, tensor in tensors.items():
+        if name not in distributed:
+            raise ValueError(f"{distributed[0]} is a DTensor, so {name} must be one too; got {type(tensor).__name__}")
+        if tensor.device_mesh != mesh:
+            raise ValueError(f"{name} must be on the mesh of {distributed[0]}, {mesh}; got {tensor.device_mesh}")
 
 
 def as_plain(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -44,9 +44,11 @@ def grouped_mm(
         return _multiply(a, b, offs, bias, out_dtype)
     except (ValueError, RuntimeError):
         # The layers know these tensors by other names. Looking only now keeps the cost off every good call.
-        for name, tensor in (("a", a), ("b", b), ("offs", offs)):
-            if isinstance(tensor, torch.Tensor):
-                torch_gate.check(name, tensor)
+        given = {"a": a, "b": b, "offs": offs, "bias": bias}
+        tensors = {name: tensor for name, tensor in given.items() if isinstance(tensor, torch.Tensor)}
+        torch_gate.check_one_mesh(tensors)
+        for name, tensor in tensors.items():
+            torch_gate.check_shard(name, tensor)
         raise
 
 
@@ -80,6 +82,8 @@ def _multiply(
     if offs is None:  # A batch is groups of one size.
         groups, rows, _ = a.shape
         offs = torch.arange(1, groups + 1, dtype=torch.int32, device=a.device) * rows
+        if torch_gate.is_dtensor(a):
+            offs = type(a).from_local(offs, a.device_mesh)
     if b.ndim == 3:
         return linear(a, b, bias=bias, group_ends=offs, out_dtype=out_dtype, transposed=True)
     if bias is not None:
