@@ -7,6 +7,7 @@ import threading
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from .._typing import Stream
@@ -17,6 +18,7 @@ from ..tensor_adapter.protocol import ArrayInfo, Device, Recogniser, TensorAdapt
 from ..tensor_adapter.torch_adapter import TorchAdapter
 from . import keys
 from .arguments import Placement, describe
+from .outlook import Outlook, tracked
 from .registry import MAX_PROGRAMS, operations
 from .runners import DeviceRunner, HostRunner, Runner
 
@@ -25,17 +27,26 @@ _MARGIN = "CUDNNFE_CLUSTER_OVERLAP_MARGIN"
 
 # `os.environ.get` of a missing name costs 2 us, a tenth of a warm call.
 _setting = getattr(os.environ, "_data", {}).get
-_recordings: list[list[Program]] = []
+Observer = Callable[["Operation", Mapping[str, Any], Runner], None]  # Gets a call's arguments, before it runs.
+_observers: list[Observer] = []
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Shows it every call made meanwhile, by any thread."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
 
 
 @contextmanager
 def recording() -> Iterator[list[Program]]:
     """Collects the program of every call made meanwhile, by any thread."""
-    _recordings.append([])
-    try:
-        yield _recordings[-1]
-    finally:
-        _recordings.pop()
+    programs: list[Program] = []
+    with observing(lambda operation, arguments, runner: programs.append(runner.program)):
+        yield programs
 
 
 def forget_programs() -> None:
@@ -101,6 +112,9 @@ class Operation:
     has_derivative = False
     """Whether the results vary smoothly with the inputs, so that taking them for constants must not pass in silence."""
 
+    outlook: Outlook = Outlook()
+    """What else is likely to be called, so that it can be compiled early."""
+
     def __init__(self, define: Callable[[Call], None]) -> None:
         self.define = define
         self.name = _name_of(define)
@@ -156,8 +170,9 @@ class Operation:
                 break
         else:
             runner = self._new_runner(arguments, allocating, heed_watchers, key)
-        if _recordings:
-            _recordings[-1].append(runner.program)
+        if _observers:
+            for observer in tuple(_observers):
+                observer(self, arguments, runner)
         if runner.program.positive_scalars:
             check_positive(runner.program, arguments)
         return runner
@@ -195,7 +210,8 @@ class Operation:
                 return DispatchedRunner(self, described, placement, allocating)
         program = self.declare(described, adapter, allocating)
         assert adapter  # Every definition reads an array.
-        runner = _direct_runner(program, adapter, placement.device)
+        following = partial(self.outlook.following, described, program, adapter, tracked(arrays))
+        runner = _direct_runner(program, adapter, placement.device, following)
         if key is not None:
             self._keep(key, adapter.recogniser([*arrays.values()]), runner)
         return runner
@@ -208,12 +224,14 @@ class Operation:
             self._runners[key] = ((recognises, runner), *others[: _MAX_VARIANTS - 1])
 
 
-def _direct_runner(program: Program, adapter: TensorAdapter, device: Device | None) -> Runner:
+def _direct_runner(
+    program: Program, adapter: TensorAdapter, device: Device | None, following: Callable[[], list[Program]]
+) -> Runner:
     if adapter.functional:
         from ..backends.xla.programs import XlaRunner
 
-        return XlaRunner(program, idle_clusters(), device.type if device else None)
+        return XlaRunner(program, idle_clusters(), device.type if device else None, following)
     assert device
     if device.type == "cpu":
         return HostRunner(program, adapter, device)
-    return DeviceRunner(program, adapter, device, idle_clusters())
+    return DeviceRunner(program, adapter, device, idle_clusters(), following)

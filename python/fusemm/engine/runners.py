@@ -1,6 +1,6 @@
 """Runs a program on mutable arrays. All that can be settled beforehand is, since the rest is paid on every call."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -52,15 +52,25 @@ class HostRunner:
 
 
 class DeviceRunner:
-    """Launches the program's kernels on a GPU."""
+    """Launches the program's kernels on a GPU. `following` gives the programs that are likely to run after it."""
 
-    def __init__(self, program: Program, adapter: TensorAdapter, device: Device, idle_clusters: int) -> None:
+    def __init__(
+        self,
+        program: Program,
+        adapter: TensorAdapter,
+        device: Device,
+        idle_clusters: int,
+        following: Callable[[], Iterable[Program]] = tuple,
+    ) -> None:
         from ..backends.cute.compiler import lower_for_device
 
         self.program = program
         self.adapter = adapter
         self.device = device
-        self.lowering = lower_for_device(program, device.index or 0, idle_clusters)
+        self.gpu = device.index or 0
+        self._lower = lambda program: lower_for_device(program, self.gpu, idle_clusters)
+        self.lowering = self._lower(program)
+        self._following = following
         self._ready_stream = adapter.ready_stream(device)
 
     def __call__(self, arguments: Arguments, stream: int | None) -> dict[str, Any]:
@@ -69,6 +79,9 @@ class DeviceRunner:
             return self._run(arguments, ready)
         with self.adapter.scope(self.device, stream, [arguments[name] for name in self.program.given]):
             return self._run(arguments, self.adapter.current_stream(self.device) if stream is None else stream)
+
+    def _later_launches(self) -> list[Any]:
+        return [launch for program in self._following() for launch in self._lower(program).launches]
 
     @cached_property
     def _run(self) -> Callable[[Arguments, int], dict[str, Any]]:
@@ -84,8 +97,9 @@ class DeviceRunner:
                 launch0(stream, address0, address1, 64, 32, float(arguments['alpha']))
                 return {'y': array1}
         """
-        from ..backends.cute.compiler import function
+        from ..backends.cute.compiler import functions
 
+        kernels = functions(self.lowering.launches, self.lowering.target.arch, self._later_launches)
         allocators = _allocators(self.program, self.adapter, self.device)
         for name, size in self.lowering.scratch.items():
             allocators[name] = self.adapter.allocator(U8, (size,), (1,), self.device)
@@ -99,7 +113,7 @@ class DeviceRunner:
         lines += [f"address{number} = address_of(array{number})" for number in numbers.values()]
 
         for index, launch in enumerate(self.lowering.launches):
-            scope[f"launch{index}"] = function(launch, self.lowering.target.arch)
+            scope[f"launch{index}"] = kernels[index]
             passed = ["stream", *(f"address{numbers[name]}" for name in launch.buffers.values())]
             passed += [str(int(size)) for size in launch.sizes.values()]
             for position, (name, value) in enumerate(launch.scalars.items()):

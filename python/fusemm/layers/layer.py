@@ -10,6 +10,7 @@ from ..engine.overlap import check_separate
 from ..formats.format import Encoding
 from ..program.call import Call
 from .activation import NEUTRAL, Constants
+from .outlook import LayerOutlook
 
 Shape = tuple[Any, ...]  # Under torch.compile the extents are symbolic.
 Shapes = Mapping[str, Shape]  # Of each given array, as it is stored.
@@ -156,6 +157,7 @@ class Layer:
         self.backward = Operation(backward)
         # Worked out here, since every call asks.
         self.first = next(iter(self.inputs))
+        self.forward.outlook = LayerOutlook(self)
         self.weights = self._names(lambda declared: declared.role is Role.WEIGHT)
         self._projections = sum(not self.inputs[name].is_half for name in self.weights)
         self.group_ends = self._names(lambda declared: declared.role is Role.GROUP_ENDS)

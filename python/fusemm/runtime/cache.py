@@ -26,16 +26,22 @@ def directory() -> Path:
 
 
 @cache
-def toolchain() -> bytes:
-    """Everything besides an entry's description that shapes its code."""
+def installation() -> bytes:
+    """Names the compiler and all of this package's sources."""
     package = Path(__file__).parent.parent
-    switches = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
-    facts = (cutlass.__version__, str(getattr(cutlass, "CUDA_VERSION", "")), platform.machine(), switches)
+    facts = (cutlass.__version__, str(getattr(cutlass, "CUDA_VERSION", "")), platform.machine())
     digest = hashlib.sha256(repr(facts).encode())
     for path in sorted(package.rglob("*.py")):
         digest.update(b"\0" + path.relative_to(package).as_posix().encode() + b"\0")
         digest.update(path.read_bytes())
     return digest.digest()
+
+
+@cache
+def toolchain() -> bytes:
+    """Everything besides an entry's description that shapes its code."""
+    switches = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
+    return hashlib.sha256(installation() + repr(switches).encode()).digest()
 
 
 @cache
@@ -46,7 +52,7 @@ def processor() -> str:
     return f"processor {hashlib.sha256(repr(features).encode()).hexdigest()[:16]}"
 
 
-def _read(path: Path) -> bytes | None:
+def read(path: Path) -> bytes | None:
     """An entry's payload, or None if the entry is missing or damaged."""
     try:
         stored = path.read_bytes()
@@ -58,18 +64,34 @@ def _read(path: Path) -> bytes | None:
 
 
 @contextmanager
-def _exclusive(path: Path) -> Iterator[None]:
-    """A lock that the system frees if its holder dies. Without a writable folder there is nothing to protect."""
+def _exclusive(path: Path, wait: bool) -> Iterator[bool]:
+    """A lock that the system frees if its holder dies. Yields False if another has it, and there is to be no waiting.
+
+    Without a writable folder there is nothing to protect.
+    """
     descriptor = None
+    is_ours = True
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path.with_suffix(".lock"), os.O_CREAT | os.O_RDWR, 0o666)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            is_ours = False
     try:
-        yield
+        yield is_ours
     finally:
         if descriptor is not None:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough once another thread has forked.
             os.close(descriptor)
+
+
+def is_writable() -> bool:
+    """Whether entries can be stored."""
+    with suppress(OSError):
+        directory().mkdir(parents=True, exist_ok=True)
+    return directory().is_dir() and os.access(directory(), os.W_OK, effective_ids=True)
 
 
 def write_whole(path: Path, payload: bytes) -> None:
@@ -80,13 +102,17 @@ def write_whole(path: Path, payload: bytes) -> None:
     unfinished.replace(path)
 
 
-def fetch(description: str, build: Callable[[], bytes]) -> bytes:
-    """The bytes stored for `description`, built by only one of those who ask at once."""
-    path = directory() / hashlib.sha256(toolchain() + description.encode()).hexdigest()
-    if (payload := _read(path)) is not None:
+def entry(description: str) -> Path:
+    """Where the bytes for `description` are stored."""
+    return directory().absolute() / hashlib.sha256(toolchain() + description.encode()).hexdigest()
+
+
+def fill(path: Path, description: str, build: Callable[[], bytes], wait: bool) -> bytes | None:
+    """An entry's payload, built by only one of those who ask at once. Without `wait`, the others get None."""
+    if (payload := read(path)) is not None:
         return payload
-    with _exclusive(path):
-        if (payload := _read(path)) is None:
+    with _exclusive(path, wait) as is_ours:
+        if is_ours and (payload := read(path)) is None:
             logger.info("compiling %s", description)
             payload = build()
             try:
@@ -95,4 +121,11 @@ def fetch(description: str, build: Callable[[], bytes]) -> bytes:
                 logger.warning(
                     "compiled kernels cannot be saved (%s); set FUSEMM_CACHE_DIR to a writable folder", error
                 )
+    return payload
+
+
+def fetch(description: str, build: Callable[[], bytes]) -> bytes:
+    """The bytes stored for `description`. They are built if need be."""
+    payload = fill(entry(description), description, build, wait=True)
+    assert payload is not None
     return payload

@@ -2,8 +2,8 @@
 
 import tempfile
 import threading
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,21 @@ from cutlass import cute
 
 from ...program.steps import Program
 from ...runtime import cache, device, occupancy, verification
+from ...runtime.compiling import fetch_all
 from ...runtime.targets import CLUSTER_SIZES, Target
+from ...runtime.worker import Job
 from . import tuned
 from .core import kernel as kernels
+from .core.arguments import TileArgs
 from .core.launch import Launch
 from .isa import compat
 from .lowering import Lowering
 
 TRACING = threading.RLock()  # The DSL keeps its tracing state in globals.
 _SYMBOL = "launch"
+_SMALL_KERNEL_SECONDS = 0.2
+_MAINLOOP_SECONDS = 1.2
+_SECONDS_PER_ELEMENT = 2e-5  # Of a tile, for each tensor that its epilogue reads or writes.
 
 # Never evicted: a captured CUDA graph may refer to a kernel for ever, and there is one entry per kernel, not per size.
 _loaded: dict[Any, Callable[..., None]] = {}
@@ -51,29 +57,69 @@ def build_object(launch: Launch, arch: str, options: str = "") -> bytes:
     def entry(stream: Any, *values: Any) -> None:
         kernels.launch(kernel, dict(zip(names, values, strict=True)), stream)
 
-    with TRACING, tempfile.TemporaryDirectory() as folder:
+    with TRACING:
         samples = [cutlass.Int64(0) for _ in addresses + sizes] + [cutlass.Float32(0) for _ in scalars]
         stream = cute.runtime.make_fake_stream()
         compiled = cute.compile(entry, stream, *samples, options=f"--enable-tvm-ffi --gpu-arch {arch} {options}")
-        path = Path(folder, "kernel.o")
-        compiled.export_to_c(str(path), function_name=_SYMBOL, **compat.export_for_any_processor())
-        return path.read_bytes()
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "kernel.o")
+            compiled.export_to_c(str(path), function_name=_SYMBOL, **compat.export_for_any_processor())
+            return path.read_bytes()
+
+
+def seconds_to_compile(launch: Launch) -> float:
+    """Roughly. It decides what is compiled first, and whether more processes are worth starting."""
+    if not isinstance(launch.args, TileArgs):
+        return _SMALL_KERNEL_SECONDS
+    kernel = launch.kernel.kernel if isinstance(launch.kernel, kernels.Baseline) else launch.kernel
+    # The epilogue is unrolled over the tile, and is most of a long kernel.
+    epilogue = kernel.footprint.rows * kernel.footprint.columns * len(launch.args.tensors) * _SECONDS_PER_ELEMENT
+    return _MAINLOOP_SECONDS + epilogue if launch.args.a else _SMALL_KERNEL_SECONDS + epilogue
+
+
+def job_for(launch: Launch, description: str, build: Callable[[], bytes]) -> Job:
+    """A user's kernel is compiled where it was defined, since no other process could import a notebook's cell."""
+    return Job(description, build, seconds_to_compile(launch), not isinstance(launch.kernel, kernels.SelfLaunching))
+
+
+def job(launch: Launch, arch: str) -> Job:
+    description = f"{launch.signature!r} for {arch}, TVM-FFI {_tvm_ffi_version()}"
+    if not compat.export_for_any_processor():
+        description += f" on {cache.processor()}"
+    return job_for(launch, description, partial(build_object, launch, arch))
+
+
+@lru_cache
+def _tvm_ffi_version() -> str:
+    return version("apache-tvm-ffi")
 
 
 def cached_object(launch: Launch, arch: str) -> bytes:
-    description = f"{launch.signature!r} for {arch}, TVM-FFI {version('apache-tvm-ffi')}"
-    if not compat.export_for_any_processor():
-        description += f" on {cache.processor()}"
-    return cache.fetch(description, lambda: build_object(launch, arch))
+    wanted = job(launch, arch)
+    return cache.fetch(wanted.description, wanted.build)
+
+
+def _load(code: bytes) -> Callable[..., None]:
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        file.write(code)
+        file.flush()
+        return cute.runtime.load_module(file.name, enable_tvm_ffi=True)[_SYMBOL]
+
+
+def functions(
+    launches: Sequence[Launch], arch: str, later: Callable[[], Iterable[Launch]] = tuple
+) -> list[Callable[..., None]]:
+    """Each launch's kernel. Those that the cache lacks are compiled at once, and so are those of `later()`."""
+    missing = {(launch.signature, arch): launch for launch in launches if (launch.signature, arch) not in _loaded}
+    if missing:
+        jobs = [job(launch, arch) for launch in missing.values()]
+        codes = fetch_all(jobs, arch, lambda: [job(launch, arch) for launch in later()])
+        with _loading:
+            for key, code in zip(missing, codes, strict=True):
+                if key not in _loaded:
+                    _loaded[key] = _load(code)
+    return [_loaded[launch.signature, arch] for launch in launches]
 
 
 def function(launch: Launch, arch: str) -> Callable[..., None]:
-    key = (launch.signature, arch)
-    if key not in _loaded:
-        with _loading:
-            if key not in _loaded:
-                with tempfile.NamedTemporaryFile(suffix=".o") as file:
-                    file.write(cached_object(launch, arch))
-                    file.flush()
-                    _loaded[key] = cute.runtime.load_module(file.name, enable_tvm_ffi=True)[_SYMBOL]
-    return _loaded[key]
+    return functions([launch], arch)[0]

@@ -7,7 +7,7 @@ results, the *carriers*: `(0, high bits, low bits)`. They cost no memory, and th
 
 import json
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,11 +18,14 @@ from cutlass.jax import TensorSpec, cutlass_call, register_ffi
 from jax.custom_batching import sequential_vmap
 from jax.extend.mlir import ir
 
-from ...runtime import cache
-from ..cute.compiler import TRACING
+from ...program.steps import Program
+from ...runtime.compiling import fetch_all
+from ...runtime.worker import Job
+from ..cute.compiler import TRACING, job_for
 from ..cute.core import kernel as kernels
 from ..cute.core.launch import Launch
 from ..cute.isa.dsl import as_float
+from ..cute.lowering import Lowering
 from .fences import fenced
 
 _LOW_BITS = 30
@@ -41,6 +44,9 @@ class _CustomCall(NamedTuple):
     target: str
     settings: dict[str, bytes | int]
 
+
+_Wired = tuple[Launch, _Wiring]
+Lowered = tuple[Program, Lowering]
 
 _custom_calls: dict[Any, _CustomCall] = {}
 _lock = threading.Lock()
@@ -102,16 +108,55 @@ def _build(signature: Any, wiring: _Wiring, arch: str) -> bytes:
     return json.dumps(_find_custom_call(lowered)).encode()
 
 
-def _custom_call(signature: Any, wiring: _Wiring, arch: str) -> _CustomCall:
-    key = (signature, wiring, arch)
-    with _lock:
-        if key not in _custom_calls:
+def wiring_of(launch: Launch, with_values: Container[str]) -> _Wiring:
+    """`with_values` names the buffers that were given or have been written."""
+    inputs, outputs = _inputs_and_outputs(launch, with_values)
+    aliases = tuple((inputs.index(name), index) for index, name in enumerate(outputs) if name in inputs)
+    buffers = list(dict.fromkeys(inputs + outputs))
+    places = tuple(buffers.index(name) for name in launch.buffers.values())
+    return _Wiring(places, len(inputs), len(outputs), aliases)
+
+
+def _inputs_and_outputs(launch: Launch, with_values: Container[str]) -> tuple[list[str], list[str]]:
+    used = list(dict.fromkeys(launch.buffers.values()))
+    inputs = [name for name in used if name in with_values or name not in launch.writes]
+    return inputs, [name for name in used if name in launch.writes]
+
+
+def job(launch: Launch, wiring: _Wiring, arch: str) -> Job:
+    description = f"{(launch.signature, wiring, arch)!r} in JAX {jax.__version__}"
+    return job_for(launch, description, partial(_build, launch.signature, wiring, arch))
+
+
+def _fetch(wired: Sequence[_Wired], arch: str, later: Callable[[], Iterable[_Wired]] = tuple) -> list[_CustomCall]:
+    keys = [(launch.signature, wiring, arch) for launch, wiring in wired]
+    if missing := {key: pair for key, pair in zip(keys, wired, strict=True) if key not in _custom_calls}:
+        with _lock:
             register_ffi()
-            stored = cache.fetch(f"{key!r} in JAX {jax.__version__}", lambda: _build(signature, wiring, arch))
+        jobs = [job(*pair, arch) for pair in missing.values()]
+        found = fetch_all(jobs, arch, lambda: [job(*pair, arch) for pair in later()])
+        for key, stored in zip(missing, found, strict=True):
             target, settings = json.loads(stored)
             decoded = {name: x if isinstance(x, int) else bytes.fromhex(x) for name, x in settings.items()}
             _custom_calls[key] = _CustomCall(target, decoded)
-        return _custom_calls[key]
+    return [_custom_calls[key] for key in keys]
+
+
+def _wired(lowered: Iterable[Lowered]) -> list[_Wired]:
+    """Each distinct custom call of these programs."""
+    distinct = {}
+    for program, lowering in lowered:
+        with_values = set(program.given)
+        for launch in lowering.launches:
+            wiring = wiring_of(launch, with_values)
+            distinct[launch.signature, wiring] = (launch, wiring)
+            with_values.update(launch.buffers.values())
+    return [*distinct.values()]
+
+
+def compile_all(lowered: Sequence[Lowered], later: Callable[[], Iterable[Lowered]] = tuple) -> int:
+    """Compiles the custom calls of these programs at once, and begins those of `later()`. Returns their number."""
+    return len(_fetch(_wired(lowered), lowered[0][1].target.arch, lambda: _wired(later())))
 
 
 def _carriers(launch: Launch, scalars: Mapping[str, float]) -> list[jax.ShapeDtypeStruct]:
@@ -129,13 +174,9 @@ def run(
     has_side_effect: bool,
 ) -> None:
     """Replaces the entries of `values` that the launch writes. `shapes` describes those that have no value yet."""
-    used = list(dict.fromkeys(launch.buffers.values()))
-    inputs = [name for name in used if name in values]
-    outputs = [name for name in used if name in launch.writes]
-    aliases = tuple((inputs.index(name), index) for index, name in enumerate(outputs) if name in inputs)
-    buffers = list(dict.fromkeys(inputs + outputs))
-    places = tuple(buffers.index(name) for name in launch.buffers.values())
-    target, settings = _custom_call(launch.signature, _Wiring(places, len(inputs), len(outputs), aliases), arch)
+    inputs, outputs = _inputs_and_outputs(launch, values)
+    wiring = wiring_of(launch, values)
+    ((target, settings),) = _fetch([(launch, wiring)], arch)
 
     known = {**shapes, **values}
     results = [jax.ShapeDtypeStruct(known[name].shape, known[name].dtype) for name in outputs]
@@ -143,11 +184,11 @@ def run(
         target,
         results + _carriers(launch, scalars),
         has_side_effect=has_side_effect,
-        input_output_aliases=dict(aliases),
+        input_output_aliases=dict(wiring.aliases),
         vmap_method="sequential",
     )
     call = partial(ffi_call, **settings)
-    if aliases:
+    if wiring.aliases:
         call = sequential_vmap(fenced(call))
     written = call(*(values[name] for name in inputs))
     values.update(zip(outputs, written, strict=False))  # The carriers come last, and are dropped.

@@ -1,6 +1,6 @@
 """Runs a program inside XLA: as custom calls on a GPU, and as one callback to the host back end on a CPU."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -83,10 +83,18 @@ def _first_gpu() -> Any:
 class XlaRunner:
     """Runs a program on JAX arrays or tracers. `device_type` is None unless some array is committed to a device."""
 
-    def __init__(self, program: Program, idle_clusters: int, device_type: str | None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        idle_clusters: int,
+        device_type: str | None,
+        following: Callable[[], list[Program]] = list,
+    ) -> None:
         self.program = program
         self._idle_clusters = idle_clusters
-        self._device_type = device_type
+        self._following = following
+        gpu = None if device_type == "cpu" else _first_gpu()
+        self.gpu: int | None = gpu.local_hardware_id if gpu else None
         steps = [step for step in program.steps if isinstance(step, FusedStep | Custom)]
         self._runtime_floats = [name for step in steps for name, value in step.scalars.items() if value is None]
         self._runs_on_host = all(step.host for step in steps if isinstance(step, Custom))
@@ -101,17 +109,20 @@ class XlaRunner:
             return on_host(self.program, scalars, given)
         return self._jitted(scalars, given)
 
+    def _lower(self, program: Program) -> Lowering:
+        return lower_for_device(program, self.gpu or 0, self._idle_clusters)
+
     def _trace(self, scalars: Scalars, given: Arrays) -> Arrays:
         first = self.program.given[0]
         given = not_differentiable(given)
         given[first] = warn_if_gathered(given[first])
         host = partial(on_host, self.program, scalars)
-        gpu = _first_gpu()
-        if gpu is None or self._device_type == "cpu":
+        if self.gpu is None:
             if not self._runs_on_host:
                 raise ValueError(f"{first} is a host array, and this kernel runs only on a GPU")
             return host(given)
-        lowering = lower_for_device(self.program, gpu.local_hardware_id, self._idle_clusters)
+        lowering = self._lower(self.program)
+        launches.compile_all([(self.program, lowering)], lambda: [(x, self._lower(x)) for x in self._following()])
         device = partial(on_gpu, self.program, lowering, scalars)
         if not self._runs_on_host:
             return device(given)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ..._typing import Array
 from ...engine.operation import Operation
+from ...engine.outlook import Outlook
 from ...formats.dtypes import F32, I32, WIDE
 from ...program.call import MAX_EXTENT, Call, shape_mismatch
 from ...program.steps import ChooseExperts, LogitGradient, RouterRule, View
@@ -72,6 +73,7 @@ def _backward(call: Call) -> None:
 
 
 FORWARD = Operation(_forward)
+FORWARD.outlook = Outlook(per_token=("logits",))
 BACKWARD = Operation(_backward)
 
 
