@@ -12,7 +12,7 @@ from functools import partial
 from fusemm.runtime import device
 from fusemm.runtime.targets import ARCHITECTURES
 
-from . import blocks, caches, sanitizer, threads, trials
+from . import blocks, caches, router, sanitizer, threads, trials
 from .tasks import Outcome, Task, run_in_child
 
 CHECKS = ("random", "offsets", *sanitizer.TOOLS, "threads", "cache")
@@ -30,6 +30,8 @@ def plan(checks: Sequence[str], gpu: device.Facts, block_count: int, seed: int) 
         for family in sorted(sanitizer.FAMILIES, key=lambda family: family.label not in blocks.LAYERS):
             if family.mainloop in ARCHITECTURES[gpu.arch].mainloops:
                 yield partial(sanitizer.sanitize, family, tools)
+    if "random" in checks:
+        yield partial(run_in_child, "random", "route", partial(router.draws, seed))
     if in_blocks := [check for check in ("random", "offsets") if check in checks]:
         dealt = blocks.deal(gpu, block_count, seed)
         for block in sorted(dealt, key=lambda block: block.label not in blocks.LAYERS):

@@ -13,7 +13,7 @@ from fusemm.runtime import device
 from fusemm.runtime.targets import HOPPER, PORTABLE
 from fusemm.tools.examples import Sizes
 
-from . import trials
+from . import router, trials
 from .blocks import Block, settings
 from .tasks import Outcome, run_child
 
@@ -50,6 +50,7 @@ FAMILIES = [
     Family("mlp:fp8_block", PORTABLE, "decodes"),
     Family("moe:int4", PORTABLE, "decodes"),
     Family("splines", PORTABLE, "plain"),
+    Family("route", PORTABLE, "plain"),
 ]
 
 
@@ -91,6 +92,8 @@ def _run_family(family: Family) -> Iterator[Outcome]:
     if family.label == "splines":
         _run_splines()
         yield Outcome("random", "splines", None)
+    elif family.label == "route":
+        yield from router.draws(block.seed, count=12, guard=0)
     else:
         yield from trials.run_draw(block, random.Random(block.seed), SIZES, ("random", "offsets"), sanitized=True)
 

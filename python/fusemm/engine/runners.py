@@ -87,32 +87,50 @@ class DeviceRunner:
     def _run(self) -> Callable[[Arguments, int], dict[str, Any]]:
         """Compiles the kernels, and writes the calls out as source: loops and lists would cost a tenth of a call.
 
-        With one array given, one allocated and one launch, it amounts to:
+        A buffer lives from the first launch that names it to the last, which keeps the peak of memory low. With one
+        array given, a temporary and a result, it amounts to:
 
             def run(arguments, stream):
                 array0 = arguments['x']
-                array1 = allocate1()
                 address0 = address_of(array0)
+                array1 = allocate1()
                 address1 = address_of(array1)
                 launch0(stream, address0, address1, 64, 32, float(arguments['alpha']))
-                return {'y': array1}
+                array2 = allocate2()
+                address2 = address_of(array2)
+                launch1(stream, address1, address2, 64)
+                del array1
+                return {'y': array2}
         """
         from ..backends.cute.compiler import functions
 
-        kernels = functions(self.lowering.launches, self.lowering.target.arch, self._later_launches)
+        launches = self.lowering.launches
+        kernels = functions(launches, self.lowering.target.arch, self._later_launches)
+
         allocators = _allocators(self.program, self.adapter, self.device)
         for name, size in self.lowering.scratch.items():
             allocators[name] = self.adapter.allocator(U8, (size,), (1,), self.device)
         numbers = {name: number for number, name in enumerate([*self.program.given, *allocators])}
+        last_uses = {name: index for index, launch in enumerate(launches) for name in launch.buffers.values()}
         scope: dict[str, Any] = {"address_of": self.adapter.address, "mark_written": self.adapter.mark_written}
+        lines = []
 
-        lines = [f"array{numbers[name]} = arguments[{name!r}]" for name in self.program.given]
-        for name, allocate in allocators.items():
-            scope[f"allocate{numbers[name]}"] = allocate
-            lines.append(f"array{numbers[name]} = allocate{numbers[name]}()")
-        lines += [f"address{number} = address_of(array{number})" for number in numbers.values()]
+        def define(name: str, expression: str) -> None:
+            lines.append(f"array{numbers[name]} = {expression}")
+            lines.append(f"address{numbers[name]} = address_of(array{numbers[name]})")
 
-        for index, launch in enumerate(self.lowering.launches):
+        def allocate(names: Iterable[str]) -> None:
+            for name in names:
+                if name in allocators:
+                    scope[f"allocate{numbers[name]}"] = allocators.pop(name)
+                    define(name, f"allocate{numbers[name]}()")
+
+        for name in self.program.given:
+            define(name, f"arguments[{name!r}]")
+        temporaries = [name for name in allocators if name not in self.program.outputs]
+
+        for index, launch in enumerate(launches):
+            allocate(launch.buffers.values())
             scope[f"launch{index}"] = kernels[index]
             passed = ["stream", *(f"address{numbers[name]}" for name in launch.buffers.values())]
             passed += [str(int(size)) for size in launch.sizes.values()]
@@ -120,6 +138,9 @@ class DeviceRunner:
                 scope[f"scalar{index}_{position}"] = value
                 passed.append(f"float(arguments[{name!r}])" if value is None else f"scalar{index}_{position}")
             lines.append(f"launch{index}({', '.join(passed)})")
+            # Allocators free in stream order, so the launch may still be waiting.
+            lines += [f"del array{numbers[name]}" for name in temporaries if last_uses.get(name) == index]
+        allocate(self.program.outputs)  # Empty ones, which no launch names.
 
         if written := [f"array{numbers[name]}" for name in _written(self.program)]:
             lines.append(f"mark_written([{', '.join(written)}])")

@@ -99,7 +99,9 @@ def _build_all(jobs: Mapping[Path, Job], arch: str, later: Callable[[], Iterable
         if path not in built and (payload := cache.fill(path, job.description, job.build, wait)) is not None:
             built[path] = payload
 
-    workers = process_count() - 1 if cache.is_writable() else 0
+    workers = process_count() - 1
+    if not cache.is_writable():  # They could hand nothing back.
+        workers = 0
     foreseen = {**jobs, **_unbuilt(later)} if workers else dict(jobs)
     with _explaining(len(foreseen)):
         if workers:

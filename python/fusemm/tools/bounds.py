@@ -11,13 +11,14 @@ import numpy as np
 from ..backends.host import evaluator
 from ..formats import codec
 from ..formats.dtypes import F32, F64, FP4
-from ..program.steps import FusedStep, Program
+from ..program.steps import ChooseExperts, FusedStep, LogitGradient, Program
 from ..tensor_adapter import ArrayInfo, Device, TensorAdapter, register
 from ..tensor_adapter.protocol import Shape
 from . import intervals
 from .examples import Example, on_host
 from .guarded import NUMPY, poisoned
 from .intervals import Interval
+from .router_examples import allow_error
 
 _run_on_host = evaluator.run
 
@@ -86,6 +87,9 @@ class _TwinsAdapter(TensorAdapter):
             else:  # Fills, routing and sums in a fixed order are exact, and keep the order of values.
                 _run_on_host(replace(program, steps=[step]), addresses, scalars)
                 _run_on_host(replace(program, steps=[step]), high, scalars)
+            if isinstance(step, ChooseExperts | LogitGradient):  # Their exponentials are approximate.
+                allow_error(step, addresses, -self._allowance)
+                allow_error(step, high, self._allowance)
 
     def bounds(self, result: _Twins) -> Bounds:
         return Bounds(result.low, result.high, packed=NUMPY.address(result.low) in self._packed)

@@ -1,10 +1,6 @@
 """Fills the disk cache for an architecture. It needs no GPU."""
 
 import multiprocessing
-import os
-import pickle
-import subprocess
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
@@ -42,14 +38,6 @@ def in_parallel(launches: Iterable[Launch], arch: str, jobs: int) -> Iterator[La
         for done in as_completed(work):
             done.result()
             yield work[done]
-
-
-def in_another_process(launches: list[Launch], arch: str) -> None:
-    """Workers import their parent's main module again, so their parent must not be a user's script."""
-    if launches:
-        script = "import pickle, sys, fusemm.tools.precompile as p; [*p.in_parallel(*pickle.load(sys.stdin.buffer))]"
-        work = pickle.dumps((launches, arch, min(os.cpu_count() or 1, 16)))
-        subprocess.run([sys.executable, "-c", script], input=work, check=False)  # What it misses compiles on use.
 
 
 def precompiled(arch: str, only: list[str] | None, mainloops: list[str] | None = None) -> dict[str, Launch]:

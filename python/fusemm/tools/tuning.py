@@ -15,7 +15,6 @@ from ..engine import operation
 from ..program.steps import FusedStep, Program
 from ..runtime import device
 from ..runtime.targets import HOPPER, Target
-from . import precompile
 from .synthetic import SyntheticGemm, by_events, views_of
 from .timing import interleave
 
@@ -91,7 +90,7 @@ def tuning() -> Iterator[None]:
         return
     work = [(step, legal_choices(step, target)) for step in _untuned_products(programs, gpu)]
     lowerings = [lower(step, target, choice) for step, choices in work for choice in choices]
-    precompile.in_another_process([launch for lowering in lowerings for launch in lowering.launches], target.arch)
+    compiler.functions([launch for lowering in lowerings for launch in lowering.launches], target.arch)
     for step, choices in work:
         with device.current(index), SyntheticGemm(step) as synthetic:
             best = search(choices, measure_on(synthetic, target))

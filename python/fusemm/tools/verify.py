@@ -16,8 +16,8 @@ from ..runtime.targets import ARCHITECTURES, UNVERIFIED
 from .examples import EXAMPLES
 
 CHILD = (sys.executable, "-m", "fusemm.tools.comparison")
-# For children that run side by side. NumPy would start a thread for every core in each of them.
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# For children that run side by side. Each would otherwise start a thread, and a compiler, for every core.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "FUSEMM_COMPILE_JOBS": "1"}
 
 
 class Report(NamedTuple):

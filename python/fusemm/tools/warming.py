@@ -20,7 +20,9 @@ from ..tensor_adapter.protocol import TensorAdapter
 # Up to here every count of tokens is tried. That takes milliseconds each, so larger ones are sampled, and every config
 # is compiled in case a count between two samples chooses it.
 _EVERY_COUNT = 256
-_SAMPLE_RATIO = 1.25
+# Samples are close enough to meet every split of the depth, which changes with the number of row tiles.
+_LEAST_SAMPLE_STEP = 128
+_SAMPLE_STEP_SHARE = 1 / 16
 
 
 class _Gpu(NamedTuple):
@@ -49,7 +51,7 @@ def _sampled_counts(limit: int) -> Iterator[int]:
     count = limit
     while count > _EVERY_COUNT:
         yield count
-        count = int(count / _SAMPLE_RATIO)
+        count -= max(_LEAST_SAMPLE_STEP, int(count * _SAMPLE_STEP_SHARE))
     if limit > _EVERY_COUNT:
         yield _EVERY_COUNT + 1
 

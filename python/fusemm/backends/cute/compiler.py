@@ -71,7 +71,7 @@ def seconds_to_compile(launch: Launch) -> float:
     """Roughly. It decides what is compiled first, and whether more processes are worth starting."""
     if not isinstance(launch.args, TileArgs):
         return _SMALL_KERNEL_SECONDS
-    kernel = launch.kernel.kernel if isinstance(launch.kernel, kernels.Baseline) else launch.kernel
+    kernel: Any = launch.kernel.kernel if isinstance(launch.kernel, kernels.Baseline) else launch.kernel
     # The epilogue is unrolled over the tile, and is most of a long kernel.
     epilogue = kernel.footprint.rows * kernel.footprint.columns * len(launch.args.tensors) * _SECONDS_PER_ELEMENT
     return _MAINLOOP_SECONDS + epilogue if launch.args.a else _SMALL_KERNEL_SECONDS + epilogue

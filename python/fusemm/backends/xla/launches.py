@@ -156,7 +156,10 @@ def _wired(lowered: Iterable[Lowered]) -> list[_Wired]:
 
 def compile_all(lowered: Sequence[Lowered], later: Callable[[], Iterable[Lowered]] = tuple) -> int:
     """Compiles the custom calls of these programs at once, and begins those of `later()`. Returns their number."""
-    return len(_fetch(_wired(lowered), lowered[0][1].target.arch, lambda: _wired(later())))
+    wired = _wired(lowered)
+    if wired:
+        _fetch(wired, lowered[0][1].target.arch, lambda: _wired(later()))
+    return len(wired)
 
 
 def _carriers(launch: Launch, scalars: Mapping[str, float]) -> list[jax.ShapeDtypeStruct]:
