@@ -19,7 +19,6 @@ from fusemm.backends.cute.lowering import Lowering
 from fusemm.backends.xla import launches, programs
 from fusemm.engine import operation
 from fusemm.engine.runners import DeviceRunner
-from fusemm.layers.router.api import route
 from fusemm.runtime import cache, compiling
 from fusemm.runtime.targets import Target
 from fusemm.runtime.worker import Job
@@ -86,7 +85,7 @@ def test_a_script_builds_at_once_and_ahead_and_makes_up_for_a_crash(tmp_path):
 
 
 def test_a_worker_compiles_real_kernels_for_torch_and_for_jax(monkeypatch):
-    (launch,) = launches_of(partial(route, np.ones((3, 8), BF16), 2), H100)
+    (launch,) = launches_of(partial(fusemm.route, np.ones((3, 8), BF16), 2), H100)
     wiring = launches.wiring_of(launch, {"logits"})
     jobs = [compiler.job(launch, "sm_90a"), launches.job(launch, wiring, "sm_90a")]
     monkeypatch.delenv("CUTE_DSL_ARCH", raising=False)
@@ -194,7 +193,7 @@ def block(empty, tokens):
 
 
 def routed_moe(x, logits, w_up, w_down):
-    weights, ids = route(logits, 2)
+    weights, ids = fusemm.route(logits, 2)
     return fusemm.moe(x, w_up, w_down, ids, weights)
 
 

@@ -15,7 +15,7 @@ from stand_in_gpu import stand_in_gpu
 from test_architectures import TARGETS, compiled_ptx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusemm.layers.router.api import route
+from fusemm import route
 from fusemm.runtime import device
 from fusemm.tools.precompile import launches_of
 from stress import router as stress_router
