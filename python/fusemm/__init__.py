@@ -100,6 +100,7 @@ _EXPORTS = {
     "fusions.custom": ("epilogue",),
     "cudnn_imports": ("install_as_cudnn",),
     "tools.tuning": ("tuning",),
+    "tools.warming": ("warm_up",),
     "raw.api": ("kernel",),
     "layers.activation": ("Activation",),
     "layers.api": ("linear", "mlp", "moe"),
@@ -231,6 +232,7 @@ if TYPE_CHECKING:
     from .quantization import quantize as quantize
     from .raw.api import kernel as kernel
     from .tools.tuning import tuning as tuning
+    from .tools.warming import warm_up as warm_up
 else:
     # Hidden from type checkers, to which a module's `__getattr__` makes every misspelt name valid.
     __getattr__ = _load

@@ -175,13 +175,11 @@ class FusionAPI(APIBase):
         if self._compiled_kernel is not None:
             return
         if self._is_on_gpu():
-            from ..backends.cute.compiler import function
+            from ..backends.cute.compiler import functions
 
             lowering = self._lower()
-            for launch in lowering.launches:
-                function(
-                    launch, lowering.target.arch
-                )  # The compiler keeps what it loads, and `execute` finds it there.
+            # The compiler keeps what it loads, and `execute` finds it there.
+            functions(lowering.launches, lowering.target.arch)
         self._compiled_kernel = self._program
 
     def _execute(self, given: dict[str, Any]) -> None:
