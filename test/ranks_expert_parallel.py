@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from libraries import library
 from oracle import BF16, F32
+from torch.distributed.tensor import DTensor, init_device_mesh
 
 import fusemm
 from fusemm.layers.experts import MOE
-from fusemm.layers.fp8 import fp8_copy
 from fusemm.torch import expert_parallel_moe
 
 EXPERTS = 8
@@ -193,7 +193,7 @@ def check_adapters_on_quantised_experts(where):
 
 def check_training_in_fp8(where):
     case = Case(where, unevenly(), dtype=BF16)
-    copies = {"w_up": fp8_copy(case.own["w_up"])}
+    copies = {"w_up": fusemm.fp8_copy(case.own["w_up"])}
     found = step(expert_parallel_moe, case.own, precision="fp8", fp8_copies=copies, chunks=2)
     reference = partial(fusemm.moe, precision="fp8")
     case.compare({"w_up": found.pop("w_up")}, 6e-2, reference)  # It is made from the rounded tokens.
@@ -214,7 +214,9 @@ def check_ranks_that_differ(where):
     gradients = torch.autograd.grad(layer(**leaves, **wider), [*leaves.values()], own["x"].cos())
     case.compare(dict(zip(leaves, gradients, strict=True)))
 
+    distributed = DTensor.from_local(own["w_up"], init_device_mesh(where, (len(case.counts),)))
     spoilt = [
+        ({"w_up": distributed}, r"w_up is a DTensor, .* pass its to_local\(\)"),
         ({"w_down": own["w_down"][..., 1:]}, "w_down shape mismatch"),
         ({"expert_ids": own["expert_ids"].float()}, "expert_ids dtype mismatch"),
         ({"x": None}, "x must be a tensor"),

@@ -24,6 +24,9 @@ Tensors = dict[str, Any]
 
 def apply(layer: Layer, tensors: Tensors, options: Options, save: bool) -> DTensor:
     """The layer's result, where some of `tensors` are DTensors. The tokens may have any leading axes."""
+    if options.exchange:  # That call does its own sending, and takes each rank's own tensors.
+        for name, tensor in tensors.items():
+            torch_gate.check(name, tensor)
     torch_gate.check_one_mesh(tensors)
     request = torch_ops.Request(tuple(tensors), options, save)
     return _run(layer.name, [*tensors.values()], *torch_settings.encode(request))

@@ -84,7 +84,7 @@ def expert_parallel_moe(
         exchange = _exchange(group, chunks, x.requires_grad or expert_weights.requires_grad)
         y = run(EXPERT_PARALLEL, inputs, options._replace(exchange=exchange), accumulate_grads, fp8_copies)
     except Exception as error:
-        if TOLD not in getattr(error, "__notes__", ()):
+        if not any(TOLD in getattr(each, "__notes__", ()) for each in (error, error.__cause__)):
             meeting.refuse(x, group)
         raise
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
