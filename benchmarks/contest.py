@@ -1,7 +1,10 @@
 """Rivals that do the same work on one workload."""
 
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +16,48 @@ HOST_BOUND = {"rounds": 41, "burst_ms": 5.0}  # The host's speed wanders, so riv
 # For close rivals. From idle the clock swings for a second or two, and after a change of rival for a fifth of one.
 SUSTAINED = {"heating_ms": 1200.0, "rounds": 3, "burst_ms": 400.0}
 SHORT_BURSTS = {"rounds": 3, "burst_ms": 120.0}
+TOLERANCE = 2e-2
+FP8_TOLERANCE = 0.1  # Rounding one operand to three bits of mantissa costs 0.027, and a layer rounds several.
+
+Results = Sequence[torch.Tensor]
+Notes = dict[str, dict[str, float]]  # Figures by their kind, and then by entrant.
 
 
-def assert_close(what: str, a: torch.Tensor, b: torch.Tensor, tolerance: float = 2e-2) -> None:
-    a = a.squeeze()
-    b = b.squeeze()
-    error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (a - b, b))
-    if a.shape != b.shape or not error < tolerance * size:
-        raise AssertionError(f"{what} differs from ours by {error / size:.3g}")
+def relative_error(got: torch.Tensor, wanted: torch.Tensor) -> float:
+    got = got.squeeze()
+    wanted = wanted.squeeze()
+    if got.shape != wanted.shape:
+        raise AssertionError(f"the shape is {tuple(got.shape)}, and should be {tuple(wanted.shape)}")
+    error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (got - wanted, wanted))
+    return float(error / size)
+
+
+def assert_close(what: str, got: torch.Tensor, wanted: torch.Tensor, tolerance: float = TOLERANCE) -> None:
+    error = relative_error(got, wanted)
+    if not error < tolerance:
+        raise AssertionError(f"{what} is off by {error:.3g}")
+
+
+def alone(result: torch.Tensor) -> Results:
+    """For an entrant that returns one tensor."""
+    return [result]
+
+
+def unchecked(result: Any) -> Results:
+    """For an entrant that no other is compared with."""
+    return []
+
+
+def deferred(prepare: Callable[..., timing.Run], *arguments: Any, **options: Any) -> timing.Run:
+    """The call that `prepare` returns, prepared when it is first run. So a failure there costs only that entrant."""
+    prepared = cache(partial(prepare, *arguments, **options))
+    return lambda: prepared()()
+
+
+def speeds_over_bf16(ms: dict[str, float]) -> Notes:
+    """Where the first entrant is the one in bf16."""
+    first, *others = ms
+    return {"speed over bf16": {name: ms[first] / ms[name] for name in others}}
 
 
 class Entrant(NamedTuple):
@@ -28,38 +65,63 @@ class Entrant(NamedTuple):
 
     run: timing.Run
     # Its results in one agreed layout. None for a yardstick, which does other work and is no peer.
-    comparable: Callable[[Any], Sequence[torch.Tensor]] | None = tuple
+    comparable: Callable[[Any], Results] | None = tuple
+    expected: Callable[[], Results] | None = None  # What those must be close to, if not to the first entrant's.
+    tolerance: float = TOLERANCE
 
 
 @dataclass
 class Contest:
-    """The entrants of one row of a table, and how to time them."""
+    """The entrants of one row of a table, and how to time them. The first is ours, whose time the row shows."""
 
     flops: float
     entrants: dict[str, Entrant]
     timer: Callable[[timing.Run, int, bool], float] = timing.by_events
-    notes: dict[str, dict[str, float]] = field(default_factory=dict)  # Further figures, by kind and entrant.
+    notes: Notes = field(default_factory=dict)
+    probes: dict[str, Callable[[timing.Run], float]] = field(default_factory=dict)  # Each makes a kind of note.
+    graphed: bool = False  # Whether calls are replayed as CUDA graphs.
     rounds: int = 5
     burst_ms: float = 160.0
     heating_ms: float = 0.0  # Shared among the rivals, and not counted.
     moved_bytes: float | None = None  # The least that memory must move. If given, the row shows its bound.
-    derive: Callable[[dict[str, float]], dict[str, dict[str, float]]] | None = None  # Notes to show instead of ratios.
+    derive: Callable[[dict[str, float]], Notes] | None = None  # Notes to show instead of ratios.
 
-    def check_agreement(self) -> None:
-        def results(entrant: Entrant) -> Sequence[torch.Tensor]:
-            return entrant.comparable(entrant.run())
+    @property
+    def ours(self) -> str:
+        return next(iter(self.entrants))
 
-        ours = results(self.entrants[OURS])
-        for name, entrant in self.entrants.items():
-            if entrant.comparable is None:
-                continue
-            for index, (a, b) in enumerate(zip(ours, results(entrant), strict=True)):
-                assert_close(f"result {index} of {name}", a, b)
+    def _check(self, name: str, run: timing.Run, ours: Results | None) -> Results | None:
+        """Returns the results."""
+        entrant = self.entrants[name]
+        returned = run()
+        if entrant.comparable is None:
+            return None
+        results = entrant.comparable(returned)
+        wanted = entrant.expected() if entrant.expected else ours
+        if wanted is not None:
+            for index, pair in enumerate(zip(results, wanted, strict=True)):
+                assert_close(f"result {index} of {name}", *pair, entrant.tolerance)
+        return results
 
-    def measure(self, flush: bool) -> dict[str, float]:
-        """The milliseconds of each entrant. With `flush`, every call starts with L2 emptied."""
-        self.check_agreement()
-        runs = {name: entrant.run for name, entrant in self.entrants.items()}
+    def checked_runs(self) -> dict[str, timing.Run]:
+        """The calls that give the right results. A rival that fails is reported and left out."""
+        prepare = timing.graphed if self.graphed else lambda run: run
+        runs = {self.ours: prepare(self.entrants[self.ours].run)}
+        ours = self._check(self.ours, runs[self.ours], None)
+        for name, entrant in list(self.entrants.items())[1:]:
+            try:
+                run = prepare(entrant.run)
+                self._check(name, run, ours)
+                runs[name] = run
+            except Exception:
+                print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr)
+        return runs
+
+    def measure(self, flush: bool) -> tuple[dict[str, float], Notes]:
+        """The milliseconds and the notes of each entrant that works. With `flush`, calls start with L2 emptied."""
+        runs = self.checked_runs()
+        probed = {kind: {name: probe(run) for name, run in runs.items()} for kind, probe in self.probes.items()}
         if self.heating_ms and not flush:
             timing.interleave(runs, rounds=1, burst_ms=self.heating_ms / len(runs), timer=self.timer)
-        return timing.interleave(runs, rounds=self.rounds, burst_ms=self.burst_ms, flush=flush, timer=self.timer)
+        ms = timing.interleave(runs, rounds=self.rounds, burst_ms=self.burst_ms, flush=flush, timer=self.timer)
+        return ms, (self.derive(ms) if self.derive else {}) | self.notes | probed

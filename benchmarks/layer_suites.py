@@ -8,23 +8,18 @@ from torch.nn.functional import silu
 
 import fusemm
 
-from . import quack_peer as quack
-from . import timing
-from .contest import OURS, SUSTAINED, Contest, Entrant
-from .data import Workload, from_halves, to_halves
+from . import memory, timing
+from .contest import OURS, SHORT_BURSTS, SUSTAINED, Contest, Entrant, Notes, deferred, unchecked
+from .data import LORA_RANK, Workload, from_halves, rounded, stored, to_halves
 from .kernel_suites import compiled
+from .peers import quack, sonicmoe
+
+PEAK_MEMORY = {"peak MiB": memory.peak_beyond_inputs}
 
 
 def training_step(layer, dy, *inputs):
     y = layer(*inputs)
     return y.detach(), *torch.autograd.grad(y, [x for x in inputs if x.requires_grad], dy)
-
-
-def held_mib(layer, *inputs) -> float:
-    """What stays allocated after the forward pass, less its result."""
-    before = torch.cuda.memory_allocated()
-    y = layer(*inputs)
-    return (torch.cuda.memory_allocated() - before - y.nbytes) / 2**20
 
 
 def _plain_mlp(x, w_up, w_down):
@@ -47,10 +42,9 @@ def mlp(w: Workload) -> Contest:
 
 def moe_inputs(w: Workload):
     """The incoming gradient, and the arguments of `fusemm.moe`."""
-    tokens = w.rows // w.top_k
-    x = w.normal(tokens, w.hidden)
-    weights = w.prob.view(tokens, -1).bfloat16()
-    return w.normal(tokens, w.hidden), (
+    x = w.normal(w.tokens, w.hidden)
+    weights = w.prob.view(w.tokens, -1).bfloat16()
+    return w.normal(w.tokens, w.hidden), (
         *(t.requires_grad_() for t in (x, w.w_up, w.w_down)),
         w.choices,
         weights.requires_grad_(),
@@ -77,8 +71,8 @@ def _transformers_experts(w: Workload):
 @compiled
 def _route(ids, weights, experts: int):
     keys, order = ids.flatten().short().sort(stable=True)
-    offsets = torch.searchsorted(keys, torch.arange(experts + 1, device="cuda", dtype=torch.short), out_int32=True)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device="cuda"))
+    offsets = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device, dtype=torch.short), out_int32=True)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=ids.device))
     return offsets, (order // ids.shape[1]).int(), places.view(ids.shape).int(), weights.flatten()[order].float()
 
 
@@ -107,19 +101,60 @@ def _with_w_up_gradient_in_halves(results):
 
 
 def moe(w: Workload) -> Contest:
-    """A training step, routing included, against transformers' experts and a layer built from QuACK's kernels."""
+    """A training step, routing included, against transformers' experts, SonicMoE and a layer of QuACK's kernels."""
     dy, inputs = moe_inputs(w)
-    theirs = _transformers_experts(w)
-    x, w_up, *rest = (t.detach() for t in inputs)
-    operands = dy, x, from_halves(w_up, "pairs", -2), *rest
-    layers = {OURS: fusemm.moe, "transformers, compiled": theirs}
+    x, w_up, w_down, ids, weights = (t.detach() for t in inputs)
+    operands = dy, x, from_halves(w_up, "pairs", -2), w_down
+    for_sonic = *operands, ids.int(), weights.float()
+    layers = {OURS: fusemm.moe, "transformers, compiled": _transformers_experts(w)}
     entrants = {name: Entrant(partial(training_step, layer, dy, *inputs)) for name, layer in layers.items()}
-    entrants |= quack.entrants(lambda best: _quack_step(best, *operands), _with_w_up_gradient_in_halves, w)
     for entrant in entrants.values():
         entrant.run()
-    held = {name: held_mib(layer, *inputs) for name, layer in layers.items()}
-    weight_bytes = w.w_up.nbytes + w.w_down.nbytes
-    return Contest(9 * w.unit_flops, entrants, notes={"MiB held": held}, moved_bytes=3 * weight_bytes, **SUSTAINED)
+    held = {name: memory.held(layer, *inputs) for name, layer in layers.items()}
+    in_halves = _with_w_up_gradient_in_halves
+    entrants |= quack.entrants(lambda best: _quack_step(best, *operands, ids, weights), in_halves, w)
+    entrants |= quack.entrants(lambda best: sonicmoe.step(best, *for_sonic), in_halves, w, "SonicMoE")
+    options = {"notes": {"MiB held": held}, "moved_bytes": 3 * (w_up.nbytes + w_down.nbytes)}
+    return Contest(9 * w.unit_flops, entrants, probes=PEAK_MEMORY, **options, **SUSTAINED)
+
+
+def _adapter(w: Workload, weight) -> list[torch.Tensor]:
+    """A and B. Their product is as large as the weight, so that no error in it can hide."""
+    experts, n, k = weight.shape
+    pair = w.normal(experts, LORA_RANK, k, scale=k**-0.5), w.normal(experts, n, LORA_RANK, scale=LORA_RANK**-0.5)
+    return [tensor.requires_grad_() for tensor in pair]
+
+
+def lora(w: Workload) -> Contest:
+    """A step with adapters on both projections, beside the frozen bf16 layer's forward pass and input gradient."""
+    dy, (x, *_, ids, weights) = moe_inputs(w)
+    bases = w.w_up.detach(), w.w_down.detach()
+    leaves = x, weights, *_adapter(w, w.w_up), *_adapter(w, w.w_down)
+
+    def frozen(x, weights):
+        return fusemm.moe(x, *bases, ids, weights)
+
+    def adapted(w_up, w_down, x, weights, a_up, b_up, a_down, b_down):
+        return fusemm.moe(x, w_up, w_down, ids, weights, lora_up=(a_up, b_up), lora_down=(a_down, b_down))
+
+    def merged(w_up, w_down, x, weights, a_up, b_up, a_down, b_down):
+        return fusemm.moe(x, w_up.baddbmm(b_up, a_up), w_down.baddbmm(b_down, a_down), ids, weights)
+
+    def step(layer, convert, format: str):
+        return partial(training_step, partial(layer, *(convert(base, format) for base in bases)), dy, *leaves)
+
+    entrants = {"frozen": Entrant(partial(training_step, frozen, dy, x, weights), unchecked)}
+    for format in ("bf16", "mxfp4", "nvfp4", "int4"):
+        run = deferred(step, adapted, stored, format)
+        entrants[format] = Entrant(run, expected=lambda format=format: step(merged, rounded, format)())
+
+    def derive(ms: dict[str, float]) -> Notes:
+        return {
+            "time over frozen": {name: time / ms["frozen"] for name, time in ms.items() if name != "frozen"},
+            "MiB of the bf16 weights": {"": sum(base.nbytes for base in bases) / 2**20},
+        }
+
+    return Contest(6 * w.unit_flops, entrants, derive=derive, probes=PEAK_MEMORY, **SHORT_BURSTS)
 
 
 def published(w: Workload) -> Contest:
@@ -145,13 +180,10 @@ def growth(w: Workload) -> Contest:
     for name, sized in ((OURS, replace(w)), ("tenfold", replace(w, rows=10 * w.rows))):
         dy, inputs = moe_inputs(sized) if w.experts else (sized.dy, _mlp_inputs(sized))
         runs[name] = partial(training_step, fusemm.moe if w.experts else fusemm.mlp, dy, *inputs)
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        runs[name]()
-        peaks[name] = torch.cuda.max_memory_allocated() - before
+        peaks[name] = memory.peak_beyond_inputs(runs[name])
 
-    def derive(ms: dict[str, float]) -> dict[str, dict[str, float]]:
+    def derive(ms: dict[str, float]) -> Notes:
         return {"growth": {"time": ms["tenfold"] / ms[OURS], "memory": peaks["tenfold"] / peaks[OURS]}}
 
-    entrants = {OURS: Entrant(runs[OURS], lambda result: []), "tenfold": Entrant(runs["tenfold"], None)}
+    entrants = {OURS: Entrant(runs[OURS], unchecked), "tenfold": Entrant(runs["tenfold"], None)}
     return Contest(9 * w.unit_flops, entrants, derive=derive)

@@ -7,6 +7,7 @@ import torch
 
 import fusemm
 
+from . import memory
 from .contest import HOST_BOUND, OURS, Contest, Entrant
 from .data import Workload
 
@@ -14,16 +15,15 @@ SEQUENCE = 4096
 CONTEXT = 512
 
 
-def _models(w: Workload, implementations: list[str]) -> dict:
-    """They share their weights."""
-    from transformers import AutoModel, Qwen3MoeConfig
+def qwen3_config(w: Workload, layers: int):
+    """With the attention of Qwen3-30B-A3B."""
+    from transformers import Qwen3MoeConfig
 
-    fusemm.torch.register_transformers()
-    config = Qwen3MoeConfig(
-        vocab_size=256,
+    return Qwen3MoeConfig(
+        vocab_size=w.vocabulary,
         hidden_size=w.hidden,
         moe_intermediate_size=w.intermediate,
-        num_hidden_layers=4,
+        num_hidden_layers=layers,
         head_dim=128,
         num_attention_heads=32,
         num_key_value_heads=4,
@@ -31,9 +31,16 @@ def _models(w: Workload, implementations: list[str]) -> dict:
         num_experts_per_tok=w.top_k,
         norm_topk_prob=True,
     )
+
+
+def _models(w: Workload, implementations: list[str]) -> dict:
+    """They share their weights."""
+    from transformers import AutoModel
+
+    fusemm.torch.register_transformers()
     torch.manual_seed(0)
     with torch.device("cuda"):
-        first = AutoModel.from_config(config, dtype=torch.bfloat16)
+        first = AutoModel.from_config(qwen3_config(w, layers=4), dtype=torch.bfloat16)
     models = {name: copy.deepcopy(first, {id(p): p for p in first.parameters()}) for name in implementations}
     for name, model in models.items():
         model.set_experts_implementation(name)
@@ -45,13 +52,6 @@ def _train(model, x, dy):
     return y.detach(), *torch.autograd.grad(y, list(model.layers.parameters()), dy)
 
 
-def _peak_mib(run) -> float:
-    run()
-    torch.cuda.reset_peak_memory_stats()
-    run()
-    return torch.cuda.max_memory_allocated() / 2**20
-
-
 @torch.no_grad()
 def _decode(model, x, cache):
     y = model(inputs_embeds=x, past_key_values=cache).last_hidden_state
@@ -61,7 +61,7 @@ def _decode(model, x, cache):
 
 def model(w: Workload) -> Contest:
     """A training step, or the decoding of one token for each sequence."""
-    tokens = w.rows // w.top_k
+    tokens = w.tokens
     # At 8,192 tokens "batched_mm" needs hundreds of GiB, and "eager" loops over the experts on the host.
     peers = ["grouped_mm", "batched_mm"] if w.decode else ["grouped_mm"]
     models = _models(w, [OURS, *peers])
@@ -81,5 +81,4 @@ def model(w: Workload) -> Contest:
     entrants = {
         name: Entrant(run, lambda _, name=name: [models[name].layers[0].mlp(x).detach()]) for name, run in runs.items()
     }
-    notes = {"peak MiB": {name: _peak_mib(run) for name, run in runs.items()}}
-    return Contest(0, entrants, notes=notes, **(HOST_BOUND if w.decode else {}))
+    return Contest(0, entrants, probes={"peak MiB": memory.peak}, **(HOST_BOUND if w.decode else {}))

@@ -1,9 +1,12 @@
-"""What a call costs besides its products: time on the host, and routing."""
+"""What a call costs besides its products: routing, time on the host, and compiling."""
 
 import itertools
+import json
 import os
 import subprocess
 import sys
+import tempfile
+from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
 
@@ -12,7 +15,7 @@ import torch
 import fusemm
 
 from . import host_calls
-from .contest import HOST_BOUND, OURS, Contest, Entrant
+from .contest import HOST_BOUND, OURS, Contest, Entrant, Notes, alone, unchecked
 from .data import Workload
 
 CHILD = (sys.executable, "-m", "benchmarks.host_calls")
@@ -21,22 +24,17 @@ _CHILDREN = 3  # For each checkout. The same code runs a few percent faster in o
 _CHOSEN_EXPERTS = 64
 
 
-def _no_results(result) -> list:
-    return []
-
-
 def routing(w: Workload) -> Contest:
     """The layer beside the same with only the experts that are chosen."""
-    tokens = w.rows // w.top_k
-    x = w.x[:tokens]
-    ids = torch.randint(_CHOSEN_EXPERTS, (tokens, w.top_k), generator=torch.Generator().manual_seed(0)).to(w.device)
-    weights = w.prob.view(tokens, w.top_k)
+    x = w.x[: w.tokens]
+    ids = torch.randint(_CHOSEN_EXPERTS, (w.tokens, w.top_k), generator=torch.Generator().manual_seed(0)).to(w.device)
+    weights = w.prob.view(w.tokens, w.top_k)
 
     def entrant(experts: int) -> Entrant:
         run = partial(fusemm.moe, x, w.w_down[:experts], w.w_down[:experts], ids, weights, activation="relu")
-        return Entrant(run, lambda y: [y])
+        return Entrant(run, alone)
 
-    def derive(ms: dict[str, float]) -> dict[str, dict[str, float]]:
+    def derive(ms: dict[str, float]) -> Notes:
         return {f"time over that with {_CHOSEN_EXPERTS} experts": {"": ms[OURS] / ms["chosen"]}}
 
     return Contest(0, {OURS: entrant(w.experts), "chosen": entrant(_CHOSEN_EXPERTS)}, derive=derive, burst_ms=30)
@@ -86,14 +84,27 @@ def host(w: Workload, baseline: Path | None = None) -> Contest:
     """With a baseline, which is another checkout, each side runs in child processes that take turns."""
     if baseline is None:
         entrants = {
-            OURS: Entrant(host_calls.call_of(w), _no_results),
+            OURS: Entrant(host_calls.call_of(w), unchecked),
             "torch.mm": Entrant(host_calls.yardstick_of(w), None),
         }
         return Contest(0, entrants, host_calls.host_time, **HOST_BOUND)
     ours, theirs = _checkouts(baseline)
     entrants = {
-        OURS: Entrant(partial(ours.time, w.name), _no_results),
+        OURS: Entrant(partial(ours.time, w.name), unchecked),
         "torch.mm": Entrant(partial(ours.time, "torch.mm"), None),
         "baseline": Entrant(partial(theirs.time, w.name), None),
     }
     return Contest(0, entrants, lambda run, count, flush: run(count), **HOST_BOUND)
+
+
+def cold_start(w: Workload) -> Contest:
+    """A new process's first training step: from an empty cache, and then from what that one left."""
+    command = sys.executable, "-m", "benchmarks.first_step", json.dumps(asdict(w))
+    ms = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("empty cache", "full cache"):
+            printed = subprocess.check_output(command, cwd=_ROOT, env=os.environ | {"FUSEMM_CACHE_DIR": folder})
+            ms[name] = float(printed.split()[-1])
+    entrants = {name: Entrant(partial(ms.get, name), None) for name in ms}
+    notes = {"seconds": {name: time / 1e3 for name, time in ms.items()}, "cores": {"": len(os.sched_getaffinity(0))}}
+    return Contest(0, entrants, lambda run, count, flush: run(), derive=lambda ms: notes)

@@ -22,6 +22,12 @@ PACKAGES = {
     "jax": "JAX",
     "quack-kernels": "QuACK",
     "transformers": "transformers",
+    "peft": "peft",
+    "sonic-moe": "SonicMoE",
+    "deep-gemm": "DeepGEMM",
+    "vllm": "vLLM",
+    "triton": "Triton",
+    "nvidia-cudnn-frontend": "cuDNN frontend",
 }
 
 
@@ -30,14 +36,18 @@ def save(results: Results, path: Path) -> None:
     path.write_text(json.dumps(results, indent=1) + "\n")
 
 
+def _place(table: Table) -> tuple[str, bool]:
+    return table["gpu"], "seed" in table
+
+
 def merged(recorded: Results, new: Results) -> Results:
-    """A new table replaces its suite's table of the same GPU. Those of other GPUs and suites stay."""
+    """A new table replaces its suite's table of the same GPU, of listed or of drawn shapes. The others stay."""
     results = dict(recorded)
     for suite, tables in new.items():
         if not all(table["commit"] for table in tables):
             raise ValueError(f"the run of {suite} does not name its commit: give it with --commit")
-        gpus = {table["gpu"] for table in tables}
-        results[suite] = tables + [table for table in recorded.get(suite, []) if table["gpu"] not in gpus]
+        places = set(map(_place, tables))
+        results[suite] = tables + [table for table in recorded.get(suite, []) if _place(table) not in places]
     return results
 
 
@@ -57,8 +67,12 @@ def _summary(results: Results) -> str:
 def _origin(table: Table) -> str:
     versions = ", ".join(f"{PACKAGES[name]} {version}" for name, version in table["versions"].items())
     text = f"**{table['gpu']}**, commit {table['commit']}; {versions}."
-    if table["limits"] and any("share of bound" in row["notes"] for row in table["rows"]):
+    if table["limits"] and report.has_bound(table["rows"]):
         text += " The bound is from {tflops:.0f} TFLOP/s and {terabytes:.2f} TB/s.".format(**table["limits"])
+    if "seed" in table:
+        text += f" Shapes drawn with `--seed {table['seed']}`."
+    if "absent" in table:
+        text += f" Not installed: {', '.join(table['absent'])}."
     return _paragraph(text)
 
 

@@ -1,16 +1,22 @@
 """Results as Markdown tables and as a chart. A ratio is the rival's time over ours, so above 1 we are faster.
 
-A results file maps each suite to its tables, one for each model of GPU, the newest first.
+A results file maps each suite to its tables, the newest first. Each model of GPU has one of the listed workloads, and
+may have one of drawn shapes.
 """
 
+import math
 from pathlib import Path
 from statistics import geometric_mean
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from .suites import SUITES
 
 FASTEST = "fastest peer"
+SHARE_OF_BOUND = "share of bound"
 CHARTED = ("forward", "dglu", "wgrad", "moe")
+
+_AVERAGED_NOTES = ("speed over", "time over frozen")
+_MOST_NOTES = 6  # In one table. With more, each kind of note gets a table of its own.
 
 
 class Row(TypedDict):
@@ -22,6 +28,7 @@ class Row(TypedDict):
     ratios: dict[str, float]  # By rival, and `FASTEST` if there are several peers.
     peers: list[str]  # The rivals that do the same work. The others are yardsticks.
     notes: dict[str, float]  # Further figures, by their column's heading.
+    failed: NotRequired[list[str]]  # The rivals that raised or were wrong.
 
 
 class Table(TypedDict):
@@ -33,6 +40,8 @@ class Table(TypedDict):
     limits: dict[str, float] | None  # Of the card, if a row shows its share of the bound.
     rows: list[Row]
     means: dict[str, float]
+    absent: NotRequired[list[str]]  # The suite's peers that were not installed.
+    seed: NotRequired[int]  # That drew the shapes.
 
 
 Results = dict[str, list[Table]]
@@ -42,12 +51,17 @@ def _headings(rows: list[Row], field: str) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row[field]))
 
 
+def has_bound(rows: list[Row]) -> bool:
+    return any(name.startswith(SHARE_OF_BOUND) for name in _headings(rows, "notes"))
+
+
 def means(rows: list[Row]) -> dict[str, float]:
-    """The geometric mean of each ratio that all rows have. Only rows that count FLOPs are alike enough for one."""
-    if not all(row["tflops"] for row in rows):
-        return {}
-    shared = [name for name in _headings(rows, "ratios") if all(name in row["ratios"] for row in rows)]
-    return {name: geometric_mean(row["ratios"][name] for row in rows) for name in shared}
+    """The geometric mean of each ratio that all rows have. A rival's needs alike rows, which count FLOPs."""
+    columns = [("notes", name) for name in _headings(rows, "notes") if name.startswith(_AVERAGED_NOTES)]
+    if all(row["tflops"] for row in rows):
+        columns += [("ratios", name) for name in _headings(rows, "ratios")]
+    shared = [(field, name) for field, name in columns if all(name in row[field] for row in rows)]
+    return {name: geometric_mean(row[field][name] for row in rows) for field, name in shared}
 
 
 def _cell(value: float | None, style: str) -> str:
@@ -59,30 +73,45 @@ def _note_cell(value: float | None) -> str:
     return _cell(value, "{:.2f}" if is_small else "{:.0f}")
 
 
-def markdown(table: Table) -> str:
-    """The table alone."""
-    rivals = _headings(table["rows"], "ratios")
-    notes = _headings(table["rows"], "notes")
-    lines = [["workload", "ms", "TFLOP/s", *rivals, *notes]]
-    lines.append(["---"] * len(lines[0]))
-    for row in table["rows"]:
-        cells = [row["workload"], f"{row['ms']:.3g}", _cell(row["tflops"], "{:.0f}")]
-        cells += [_cell(row["ratios"].get(name), "{:.2f}") for name in rivals]
-        cells += [_note_cell(row["notes"].get(name)) for name in notes]
-        lines.append(cells)
-    if table["means"]:
-        cells = [_cell(table["means"].get(name), "**{:.2f}**") for name in rivals]
-        lines.append(["**geometric mean**", "", "", *cells, *[""] * len(notes)])
+def _grid(table: Table, corner: str, columns: dict[str, list[str]]) -> str:
+    """A Markdown table of the cells under each heading. Its corner is "workload", or the kind of note that it holds."""
+    lines = [[corner, *columns], ["---"] * (1 + len(columns))]
+    lines += [[row["workload"], *cells] for row, *cells in zip(table["rows"], *columns.values(), strict=True)]
+    prefix = "" if corner == "workload" else f"{corner}: "
+    averages = [_cell(table["means"].get(prefix + heading), "**{:.2f}**") for heading in columns]
+    if any(averages):
+        lines.append(["**geometric mean**", *averages])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def markdown(table: Table) -> str:
+    """The table alone."""
+    rows = table["rows"]
+    main = {"ms": [f"{row['ms']:.3g}" for row in rows], "TFLOP/s": [_cell(row["tflops"], "{:.0f}") for row in rows]}
+    main |= {name: [_cell(row["ratios"].get(name), "{:.2f}") for row in rows] for name in _headings(rows, "ratios")}
+    notes = _headings(rows, "notes")
+    grids = {"workload": main}
+    for name in notes:
+        kind, _, entrant = name.partition(": ")
+        cells = [_note_cell(row["notes"].get(name)) for row in rows]
+        if entrant and len(notes) > _MOST_NOTES:
+            grids.setdefault(kind, {})[entrant] = cells
+        else:
+            main[name] = cells
+    parts = [_grid(table, corner, columns) for corner, columns in grids.items()]
+    parts += [f"Failed on {row['workload']}: {'; '.join(row['failed'])}." for row in rows if "failed" in row]
+    return "\n\n".join(parts)
+
+
 def charted(results: Results) -> dict[str, Table]:
-    """The newest table of each suite that the chart shows."""
-    return {name: results[name][0] for name in CHARTED if name in results}
+    """The newest table of listed workloads, of each suite that the chart shows."""
+    listed = {name: [table for table in results.get(name, []) if "seed" not in table] for name in CHARTED}
+    return {name: tables[0] for name, tables in listed.items() if tables}
 
 
 def _fastest(row: Row, quack: bool) -> float:
-    return min(row["ratios"][peer] for peer in row["peers"] if ("QuACK" in peer) == quack)
+    alike = [peer for peer in row["peers"] if peer.startswith(("QuACK", "SonicMoE")) == quack]
+    return min((row["ratios"][peer] for peer in alike), default=math.nan)
 
 
 def chart(results: Results, path: Path) -> None:
@@ -96,7 +125,7 @@ def chart(results: Results, path: Path) -> None:
     figure = Figure(figsize=(8.5, 0.4 * sum(heights) + 0.6), layout="constrained")
     figure.suptitle("Speed of fusemm over each peer")
     panels = figure.subplots(len(shown), squeeze=False, height_ratios=heights, sharex=True)[:, 0]
-    series = ((-0.2, True, "QuACK, the faster scheduler"), (0.2, False, "torch or transformers, the fastest"))
+    series = ((-0.2, True, "QuACK or SonicMoE, the fastest"), (0.2, False, "torch or transformers, the fastest"))
     for panel, (name, table) in zip(panels, shown.items(), strict=True):
         rows = table["rows"]
         for shift, quack, label in series:

@@ -1,8 +1,26 @@
 """Every suite: its title, what sets up its contests, and on which workloads. Listing them loads no framework."""
 
 import importlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
+
+
+class Workloads(NamedTuple):
+    """Where a suite's workloads come from. Calling it gives them."""
+
+    families: tuple[str, ...]  # Of `workloads.json`.
+    drawn: tuple[str, ...] = ()  # The kinds of model that a seed draws from instead.
+    vary: str | None = None  # The function of `data` that turns each into several.
+    large: bool = False  # Leaves out those for decoding.
+    first: int | None = None  # Takes only that many.
+
+    def __call__(self, seed: int | None = None) -> list[Any]:
+        from . import data
+
+        if seed is None:
+            found = [w for w in data.load(*self.families) if not (self.large and w.decode)][: self.first]
+        else:
+            found = [w for kind in self.drawn for w in data.draw(kind, seed)]
+        return [variant for w in found for variant in getattr(data, self.vary)(w)] if self.vary else found
 
 
 class Suite(NamedTuple):
@@ -10,9 +28,12 @@ class Suite(NamedTuple):
 
     title: str
     contest: str  # The module and function that set up one workload's contest. Importing some takes seconds.
-    workloads: Callable[[], list[Any]]
+    workloads: Workloads
     remark: str = ""  # Stands above its table.
     compiles_peers: bool = True  # With torch.compile, whose state must then be reset between workloads.
+    peers: tuple[str, ...] = ()  # The optional ones, of `peers.MODULES`.
+    quack_kernels: tuple[str, ...] = ()  # Those that need a config for each shape.
+    warms: bool = True  # Whether `--jobs` may run it beside others.
 
     def set_up(self, workload: Any, **options: Any) -> Any:
         """The workload's `Contest`."""
@@ -20,21 +41,16 @@ class Suite(NamedTuple):
         return getattr(importlib.import_module(f".{module}", __package__), function)(workload, **options)
 
 
-def _family(*families: str, decode: bool | None = None) -> Callable[[], list[Any]]:
-    """The workloads of these families of `workloads.json`: all, or those that are or are not for decoding."""
-
-    def load() -> list[Any]:
-        from . import data
-
-        return [w for w in data.load(*families) if decode in (None, w.decode)]
-
-    return load
+def _family(name: str) -> Workloads:
+    return Workloads((name,))
 
 
-_ALL = _family("dense", "grouped")
-_DENSE = _family("dense")
-_LARGE_DENSE = _family("dense", decode=False)
-_LARGE_GROUPED = _family("grouped", decode=False)
+_BOTH = ("dense", "grouped")
+_ALL = Workloads(_BOTH, _BOTH)
+_DENSE = Workloads(("dense",), ("dense",))
+_LARGE_DENSE = _DENSE._replace(large=True)
+_LARGE_GROUPED = Workloads(("grouped",), ("grouped",), large=True)
+_MOE_DECODE = Workloads(("moe-decode",), ("grouped",), "by_tokens")
 
 SUITES = {
     "forward": Suite(
@@ -43,47 +59,105 @@ SUITES = {
         _ALL,
         "Every peer also stores the pre-activation. The bare GEMM does less work and is only a yardstick. The two "
         "decode rows are bound by memory.",
+        peers=("QuACK",),
+        quack_kernels=("act", "dense_act"),
     ),
     "dglu": Suite(
         "dSwiGLU GEMM",
         "kernel_suites.dglu",
-        _LARGE_GROUPED,
+        _LARGE_GROUPED._replace(drawn=_BOTH),
         "Like QuACK's, our kernel here also stores the activation. The public wrapper does not.",
+        peers=("QuACK",),
+        quack_kernels=("dact", "dense_dact"),
     ),
-    "wgrad": Suite("Weight gradient", "kernel_suites.wgrad", _LARGE_GROUPED),
+    "wgrad": Suite(
+        "Weight gradient",
+        "kernel_suites.wgrad",
+        _LARGE_GROUPED._replace(drawn=_BOTH),
+        peers=("QuACK",),
+        quack_kernels=("wgrad", "dense_wgrad"),
+    ),
+    "grouped-gemm": Suite(
+        "Plain grouped GEMM",
+        "kernel_suites.grouped_gemm",
+        _LARGE_GROUPED._replace(vary="by_projection"),
+        "Every group is padded to a multiple of 256 rows, as cuDNN frontend needs, and TFLOP/s count those rows.",
+        compiles_peers=False,
+        peers=("cuDNN frontend",),
+    ),
     "moe": Suite(
         "MoE layer, forward and backward",
         "layer_suites.moe",
         _LARGE_GROUPED,
         'Routing included. "MiB held" is what stays allocated between the forward and the backward pass.',
+        peers=("QuACK", "SonicMoE"),
+        quack_kernels=("gather_act", "down", "gather_dact", "gather_wgrad_down", "gather_wgrad_up", "dx"),
+    ),
+    "lora": Suite(
+        "MoE layer with adapters, forward and backward",
+        "layer_suites.lora",
+        _LARGE_GROUPED,
+        "Adapters of rank 16 on both projections, over frozen weights in each format. The time is that of the frozen "
+        "bf16 layer without them: its forward pass, and the gradients of the tokens and the router's weights.",
+        compiles_peers=False,
     ),
     "decode": Suite(
         "Decoding with quantised weights",
-        "format_suites.decode",
-        _family("dense", "grouped", decode=True),
-        "`fusemm.linear` with SwiGLU and bf16 tokens. The time is that with bf16 weights. With 64 tokens, as in "
-        "`llama3-8b-decode`, FP4 is bound by expanding and multiplying, so it gains less where memory is faster.",
+        "decode_suites.linear",
+        Workloads(("decode",), ("dense",), "by_projection_and_tokens"),
+        "`fusemm.linear` with bf16 tokens, and with SwiGLU unless a row names a projection. The time is that with bf16 "
+        "weights. With 64 tokens, as in `llama3-8b-decode`, FP4 is bound by expanding and multiplying, so it gains "
+        "less where memory is faster.",
+        compiles_peers=False,
     ),
     "moe-decode": Suite(
-        "A Qwen3-30B-A3B layer with quantised weights",
-        "format_suites.moe_decode",
-        _family("moe-decode"),
+        "Decoding with a whole MoE layer",
+        "decode_suites.moe",
+        _MOE_DECODE,
         "The whole of `fusemm.moe`, routing included, replayed as a CUDA graph. The time is that with bf16 weights. "
-        "INT4 has groups of 128.",
+        "INT4 has groups of 128. The model is Qwen3-30B-A3B unless a row names one.",
         compiles_peers=False,
+        peers=("vLLM", "triton_kernels"),
     ),
     "portable-decode": Suite(
         "The same layer on the portable mainloop",
-        "format_suites.portable_moe_decode",
-        _family("moe-decode"),
+        "decode_suites.portable_moe",
+        _MOE_DECODE._replace(first=1),
         "The kernels of SM80, forced on this GPU, with bf16 weights too.",
         compiles_peers=False,
     ),
+    "route": Suite(
+        "The router's softmax and top-k",
+        "decode_suites.route",
+        _MOE_DECODE,
+        "`fusemm.route` as a CUDA graph. Most of either time is that of launching a graph.",
+        compiles_peers=False,
+        peers=("vLLM",),
+    ),
+    "fp8-gemm": Suite(
+        "Block-scaled FP8 GEMM",
+        "fp8_suites.gemm",
+        _ALL._replace(large=True, vary="by_projection"),
+        'The GEMM of `precision="fp8"` alone. Both sides get the same quantised tokens and weights, and DeepGEMM '
+        "gets them padded. The error is the norm of the difference from float64 on those operands, over the result's. "
+        "Rounding the result to bf16 is 1.66 thousandths of it.",
+        compiles_peers=False,
+        peers=("DeepGEMM",),
+    ),
     "moe-fp8": Suite(
         "MoE layer with block FP8 weights, forward",
-        "format_suites.moe_fp8",
+        "fp8_suites.moe_forward",
         _LARGE_GROUPED,
-        "Routing and the quantising of tokens included. The time is that with bf16 weights.",
+        "Routing and the quantising of tokens included. The time is that with bf16 weights. A column that names "
+        'another format has weights in that, and `precision="fp8"`.',
+        compiles_peers=False,
+        peers=("vLLM",),
+    ),
+    "fp8-step": Suite(
+        "MoE layer in FP8, forward and backward",
+        "fp8_suites.step",
+        _LARGE_GROUPED,
+        '`precision="fp8"` on bf16 weights, with and without `fp8_copies` of them. The time is that in bf16.',
         compiles_peers=False,
     ),
     "scaled": Suite(
@@ -119,6 +193,24 @@ SUITES = {
         _family("model"),
         "Against transformers' own experts. Decoding is bound by host time, so its ratios move from run to run.",
     ),
+    "generate": Suite(
+        "Generating from a whole Qwen3-30B-A3B",
+        "whole_models.generate",
+        _family("generate"),
+        "transformers' `generate` for one sequence: a prompt of 16 tokens, then 128 more, each by a CUDA graph of the "
+        "uncompiled model. Weights are made up. Our experts are MXFP4, and transformers' own are bf16.",
+        compiles_peers=False,
+        warms=False,
+    ),
+    "finetune": Suite(
+        "Fine-tuning a whole gpt-oss-120b",
+        "whole_models.finetune",
+        _family("finetune"),
+        "A step of AdamW on 2,048 tokens through `patch` and peft, with gradient checkpointing. The experts are made "
+        "up, frozen and MXFP4. Both of their projections have bf16 adapters of rank 16. The peak includes the model.",
+        compiles_peers=False,
+        warms=False,
+    ),
     "published": Suite(
         "MoE layer on SonicMoE's shapes",
         "layer_suites.published",
@@ -126,7 +218,7 @@ SUITES = {
         "For H100, arXiv 2512.14080 reports about 370/405, 430/460, 560/570 and 595/590 TFLOP/s, forward/backward. We "
         "did not run its code.",
     ),
-    "jax-forward": Suite("SwiGLU GEMM under jax.jit", "jax_suites.forward", _ALL),
+    "jax-forward": Suite("SwiGLU GEMM under jax.jit", "jax_suites.forward", Workloads(_BOTH)),
     "jax-ragged-dot": Suite(
         "ragged_dot", "jax_suites.ragged_dot", _family("grouped"), "`jax.lax.ragged_dot` is not timed."
     ),
@@ -151,6 +243,14 @@ SUITES = {
         "The forward pass of a narrow layer, whose 8,192 tokens each choose 8 of the first 64 experts. Experts that "
         "nobody chose should cost little.",
         compiles_peers=False,
+    ),
+    "cold-start": Suite(
+        "A process's first MoE training step",
+        "overhead_suites.cold_start",
+        _family("cold-start"),
+        "One process starts from an empty cache of kernels, and a second from what the first left.",
+        compiles_peers=False,
+        warms=False,
     ),
     "host": Suite(
         "Host time of a call",

@@ -43,7 +43,7 @@ TARGET = Target("sm_90a", 132)
 
 def _operations(w: Workload) -> Iterator[tuple]:
     options = make_options("swiglu", "halves", False, 0)
-    tokens = w.rows // w.top_k
+    tokens = w.tokens
     layer = MLP
     arrays = {"x": w.x[:tokens], "w_up": w.w_up, "w_down": w.w_down, "options": options}
     if not w.experts:

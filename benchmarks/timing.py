@@ -21,7 +21,8 @@ def graphed(run: Run) -> Run:
     """The call as a CUDA graph, which takes no host time between its kernels."""
     run()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # The outer block restores the stream if the capture fails, so that the next rival can still run.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
         result = run()
 
     def replay(inputs: Run = run) -> Any:  # The default keeps alive the tensors that the graph reads.

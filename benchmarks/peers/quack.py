@@ -1,29 +1,34 @@
 """QuACK's kernels, each at the config that won a search of QuACK's own space.
 
-`python -m benchmarks.quack_peer` searches again and rewrites `quack_configs.json`.
+`python -m benchmarks.peers.quack` searches again and rewrites `quack_configs.json`. A run searches by itself for any
+shape that is not there.
 """
 
 import json
 import multiprocessing
 import os
 import sys
+from collections.abc import Collection
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import torch
 
-from . import data, timing
-from .contest import Entrant
-from .data import Workload
+from .. import data, timing
+from ..contest import Entrant
+from ..data import Workload
+from . import is_installed
 
-WINNERS = Path(__file__).with_name("quack_configs.json")
+WINNERS = Path(__file__).parent.with_name("quack_configs.json")
+FOUND_HERE = WINNERS.parent / "out" / WINNERS.name  # For other shapes. The processes of a run share it.
 TILES = [(256, n, False) for n in (128, 160, 192, 208)] + [(128, 224, False), (128, 256, False), (192, 128, True)]
 TILES += [(128, n, True) for n in (128, 160, 192, 208)]
 SPACE = [(*tile, *cluster) for tile in TILES for cluster in ((2, 1), (1, 2))]
 
 
 @cache
-def _config(tile_m, tile_n, pingpong, cluster_m, cluster_n, dynamic=False):
+def gemm_config(tile_m, tile_n, pingpong, cluster_m, cluster_n, dynamic=False):
     from quack.gemm_config import GemmConfig
 
     return GemmConfig(
@@ -35,11 +40,11 @@ def act(choice, x, w_up, offsets=None, sources=None):
     """Gate and up are in pairs, here and below. Returns the pre-activation and the activation."""
     from quack.gemm_interface import gemm_act
 
-    return gemm_act(x, w_up.mT, activation="swiglu", cu_seqlens_m=offsets, A_idx=sources, config=_config(*choice))
+    return gemm_act(x, w_up.mT, activation="swiglu", cu_seqlens_m=offsets, A_idx=sources, config=gemm_config(*choice))
 
 
-def dact(choice, dy, w_down, pre, prob, offsets, sources=None):
-    """Returns the gradient of the pre-activation, the weighted activation, and the gradient of `prob`."""
+def dact(choice, dy, w_down, pre, prob=None, offsets=None, sources=None):
+    """Returns the gradient of the pre-activation, the weighted activation, and the gradient of any `prob`."""
     from quack.gemm_interface import gemm_dact
 
     return gemm_dact(
@@ -48,19 +53,19 @@ def dact(choice, dy, w_down, pre, prob, offsets, sources=None):
         pre,
         activation="swiglu",
         colvec_scale=prob,
-        colvec_reduce=True,
+        colvec_reduce=prob is not None,
         cu_seqlens_m=offsets,
         A_idx=sources,
         dynamic_scheduler=False,
-        config=_config(*choice),
+        config=gemm_config(*choice),
     )
 
 
-def rows_gemm(choice, a, b, offsets):
+def rows_gemm(choice, a, b, offsets=None):
     from quack.gemm_interface import gemm_tuned
 
     out = a.new_empty(len(a), b.shape[-1])
-    gemm_tuned.fn(a, b, out, cu_seqlens_m=offsets, config=_config(*choice))
+    gemm_tuned.fn(a, b, out, cu_seqlens_m=offsets, config=gemm_config(*choice))
     return out
 
 
@@ -71,7 +76,7 @@ def wgrad(choice, left, right, offsets, sources=None, transposed=False):
     shape = left.shape[1], right.shape[1]
     out = left.new_empty(len(offsets) - 1, *(shape[::-1] if transposed else shape))
     gemm_tuned.fn(
-        left.T, right, out.mT if transposed else out, cu_seqlens_k=offsets, A_idx=sources, config=_config(*choice)
+        left.T, right, out.mT if transposed else out, cu_seqlens_k=offsets, A_idx=sources, config=gemm_config(*choice)
     )
     return out
 
@@ -79,11 +84,15 @@ def wgrad(choice, left, right, offsets, sources=None, transposed=False):
 def _calls(w: Workload):
     """Each kernel that the benchmarks take from QuACK on this workload, still wanting its config."""
     if not w.experts:
-        return {"dense_act": partial(act, x=w.x, w_up=w.w_up)}
+        return {
+            "dense_act": partial(act, x=w.x, w_up=w.w_up),
+            "dense_dact": partial(dact, dy=w.dy, w_down=w.w_down, pre=w.pre),
+            "dense_wgrad": partial(rows_gemm, a=w.pre.T, b=w.x),
+        }
     calls = {"act": partial(act, x=w.x, w_up=w.w_up, offsets=w.offsets)}
     if w.decode:
         return calls
-    tokens = w.rows // w.top_k
+    tokens = w.tokens
     hidden = w.pre[:, : w.intermediate].contiguous()
     sources = (w.choices.flatten().argsort(stable=True) // w.top_k).int()
     backward = partial(dact, w_down=w.w_down, pre=w.pre, prob=w.prob, offsets=w.offsets)
@@ -105,15 +114,19 @@ def _best(w: Workload, dynamic: bool, kernel: str):
     return (*_winners()[w.name][kernel], dynamic)
 
 
-def entrants(run, comparable, w: Workload) -> dict[str, Entrant]:
+def entrants(run, comparable, w: Workload, peer: str = "QuACK") -> dict[str, Entrant]:
     """With each of QuACK's two tile schedulers. `run` is given a function from a kernel's name to its config."""
-    names = {"QuACK": False, "QuACK, dynamic": True}
+    names = {peer: False, f"{peer}, dynamic": True} if is_installed(peer) else {}
     return {name: Entrant(partial(run, partial(_best, w, dynamic)), comparable) for name, dynamic in names.items()}
 
 
+def _read(path: Path) -> dict:
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
 @cache
-def _winners():
-    return json.loads(WINNERS.read_text())
+def _winners() -> dict:
+    return _read(FOUND_HERE) | _read(WINNERS)
 
 
 @cache
@@ -143,26 +156,38 @@ def _takes(kernel: str, choice) -> bool:
     return not kernel.endswith("act") or tile_n % 32 == 0
 
 
-def search() -> None:
-    """Times every config of every kernel on every workload, and records the winners."""
-    jobs = compile_all([(kernel, choice) for kernel in _small_calls() for choice in SPACE if _takes(kernel, choice)])
-    winners = {}
-    workloads = data.load("dense", "grouped")
+def _fastest(runs: dict, flush: bool):
+    rough = timing.interleave(runs, rounds=1, burst_ms=4, flush=flush)
+    leaders = {choice: runs[choice] for choice in sorted(rough, key=rough.get)[:4]}
+    close = timing.interleave(leaders, rounds=3, burst_ms=15, flush=flush)
+    return min(close, key=close.get)
+
+
+def search(workloads: list[Workload], kernels: Collection[str], path: Path) -> None:
+    """Times every config of these kernels on each workload that has them, and records the winners."""
+    jobs = compile_all([(kernel, choice) for kernel in kernels for choice in SPACE if _takes(kernel, choice)])
+    winners = _read(path)
     while workloads:
-        w = workloads.pop(0)
+        w = workloads.pop(0)  # A workload holds its tensors, so it must not stay in the list.
         for kernel, call in _calls(w).items():
-            runs = {choice: partial(call, choice) for name, choice in jobs if name == kernel}
-            rough = timing.interleave(runs, rounds=1, burst_ms=4, flush=w.decode)
-            close = timing.interleave(
-                {c: runs[c] for c in sorted(rough, key=rough.get)[:4]}, rounds=3, burst_ms=15, flush=w.decode
-            )
-            choice = winners.setdefault(w.name, {})[kernel] = min(close, key=close.get)
-            print(f"{w.name:22}{kernel:18}{choice!s:28}{close[choice]:.3f} ms")
+            if runs := {choice: partial(call, choice) for name, choice in jobs if name == kernel}:
+                winners.setdefault(w.name, {})[kernel] = _fastest(runs, flush=w.decode)
         torch.cuda.empty_cache()
-    WINNERS.write_text(
-        "{\n" + ",\n".join(f' "{name}": {json.dumps(found)}' for name, found in winners.items()) + "\n}\n"
-    )
+    lines = ",\n".join(f' "{name}": {json.dumps(found)}' for name, found in winners.items())
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"{{\n{lines}\n}}\n")
+    _winners.cache_clear()
+
+
+def search_missing(workloads: list[Workload], kernels: Collection[str]) -> None:
+    """For the workloads that lack a winner for one of these kernels."""
+
+    def lacks(w: Workload, kernel: str) -> bool:
+        return kernel.startswith("dense") != bool(w.experts) and kernel not in _winners().get(w.name, {})
+
+    if missing := sorted({kernel for w in workloads for kernel in kernels if lacks(w, kernel)}):
+        search([replace(w) for w in workloads if any(lacks(w, kernel) for kernel in missing)], missing, FOUND_HERE)
 
 
 if __name__ == "__main__":
-    search()
+    search(data.load("dense", "grouped"), _small_calls(), WINNERS)
