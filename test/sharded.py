@@ -39,6 +39,14 @@ def mesh_of(kind="Auto", device="cpu", **sizes):
     return jax.sharding.Mesh(devices, tuple(sizes), axis_types=tuple(jax.sharding.AxisType[name] for name in kinds))
 
 
+def adapter(experts, width, depth, rank=2):
+    """(A, B), without an axis of experts if there are none."""
+    random, stack = np.random.default_rng(width), (experts,) if experts else ()
+    return tuple(
+        random.normal(size=(*stack, *shape)).astype(np.float32) / 4 for shape in ((rank, depth), (width, rank))
+    )
+
+
 def is_trained(value):
     if isinstance(value, tuple):
         return all(map(is_trained, value))

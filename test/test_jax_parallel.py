@@ -12,7 +12,7 @@ import plain
 import pytest
 from oracle import BF16, F32
 from processes import python
-from sharded import assert_same, collectives, mesh_of, with_gradients
+from sharded import adapter, assert_same, collectives, mesh_of, with_gradients
 
 import fusemm
 from fusemm.backends.xla import programs
@@ -71,6 +71,20 @@ def test_shards_match_one_device(device, sizes, options):
     run = jax.jit(with_gradients(spread(mesh_of(device=device, **sizes), **options)))
     for arrays in reroutings(case(160)):
         assert_same(run(arrays), on_one_device(arrays, device))
+
+
+def test_adapters_on_a_quantised_pair_are_trained_in_every_round():
+    arrays = case(80, hidden=32)
+    gate, up = (fusemm.quantize(half, "int4") for half in np.split(arrays["w_up"], 2, axis=1))
+    for_up, for_down = adapter(EXPERTS, 8, 32), adapter(EXPERTS, 32, 8)
+    arrays |= {
+        "w_up": (gate, up),
+        "lora_up": (for_up, for_up),
+        "lora_down": for_down,
+        "expert_ids": arrays["expert_ids"] % 2,
+    }
+    layer = spread(mesh_of(experts=2), lora_scale=0.5, chunks=1, capacity_factor=0.01)
+    assert_same(jax.jit(with_gradients(layer))(arrays), on_one_device(arrays, lora_scale=0.5))
 
 
 def test_no_tokens_leading_axes_and_an_axis_of_vmap():

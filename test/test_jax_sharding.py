@@ -9,7 +9,7 @@ import numpy as np
 import plain
 import pytest
 from oracle import F32
-from sharded import assert_same, collectives, mesh_of, with_gradients
+from sharded import adapter, assert_same, collectives, mesh_of, with_gradients
 
 import fusemm
 
@@ -202,7 +202,36 @@ def test_a_shard_map_over_some_axes_is_right_and_reported(kind):
     assert_same(found, on_one_device(with_gradients(layer), arrays))
 
 
-# Quantised weights
+# Adapters and quantised weights
+
+BY_WIDTH, BY_DEPTH = (P(), P("b")), (P(None, "b"), P())
+ADAPTED = {
+    "columns": ({"lora": adapter(0, 8, 16)}, {"lora": BY_WIDTH}),
+    "depth": ({"lora": adapter(0, 8, 16)}, {"lora": BY_DEPTH}),
+    "inner of a pair": (
+        {"lora_up": (adapter(0, 8, 16),) * 2, "lora_down": adapter(0, 16, 8)},
+        {"lora_up": (BY_WIDTH, BY_WIDTH), "lora_down": BY_DEPTH},
+    ),
+    "experts": ({"lora_up": adapter(4, 16, 16), "lora_down": adapter(4, 16, 8)}, of(P("b"), "lora_up", "lora_down")),
+}
+
+
+@pytest.mark.parametrize(
+    ("row", "kind"), [("columns", "Auto"), ("depth", "Explicit"), ("inner of a pair", "Auto"), ("experts", "Explicit")]
+)
+def test_adapters_shard_like_their_weights(row, kind):
+    (layer, arrays), specs, _ = TABLE[row]
+    adapters, adapter_specs = ADAPTED[row]
+    run = with_gradients(partial(layer, lora_scale=0.5))
+    _, sent = check(run, arrays | adapters, mesh_of(kind, a=2, b=2), TOKENS | specs | adapter_specs)
+    assert kinds(sent) == {"all-reduce"}
+
+
+@pytest.mark.parametrize(("inner", "gathers"), [(256, False), (128, True)])
+def test_fp8_rounds_the_same_blocks_as_on_one_device(inner, gathers):
+    layer, arrays = case("mlp", pair=True, tokens=(4,), hidden=128, inner=inner)
+    _, sent = check(with_gradients(partial(layer, precision="fp8")), arrays, mesh_of(b=2), INNER)
+    assert ("all-gather" in kinds(sent)) == gathers
 
 
 def quantized_mlp(format, inner=256):

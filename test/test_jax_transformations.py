@@ -12,6 +12,7 @@ from sharded import assert_same, collectives, mesh_of
 
 import fusemm
 from fusemm.backends.host import evaluator
+from fusemm.backends.xla.rowwise import by_rows
 
 policies = jax.checkpoint_policies
 BOTH_NAMES = ["fusemm_pre_activation", "fusemm_small_residuals"]
@@ -117,3 +118,23 @@ def test_only_experts_on_an_automatic_mesh_repeat_their_forward_pass(passes, nam
     given = jax.device_put(per_token, jax.NamedSharding(mesh_of(kind, a=2), jax.P("a")))
     jax.block_until_ready(jax.jit(gradients(layer))(weights, given))
     assert len(passes) == 2 * (forward_passes + 1)
+
+
+def scaled_sums(arrays, factor):
+    return {
+        "sums": fusemm.dequantize(fusemm.quantize(arrays["rows"], "fp8_channel")).sum(1, keepdims=True)
+        * arrays["gain"]
+        * factor
+    }
+
+
+@pytest.mark.filterwarnings("error::fusemm.jax.ShardingWarning")
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", ["Explicit", "Auto"]], ids=str)
+def test_a_program_by_rows_follows_their_sharding_under_vmap(passes, kind):
+    rows = np.arange(4 * 6, dtype=F32).reshape(4, 6, 1).repeat(8, axis=2)
+    sharding = jax.NamedSharding(mesh_of(kind, a=2, b=2), jax.P("a", "b"))
+    run = jax.vmap(lambda rows: by_rows(scaled_sums, 2, {"rows": rows}, {"gain": jnp.full(1, 3.0)})["sums"])
+    compiled = jax.jit(run).lower(jax.device_put(rows, sharding)).compile()
+    np.testing.assert_allclose(compiled(rows), rows[..., :1] * 8 * 6, rtol=1e-5)
+    assert not collectives(compiled)
+    assert len(passes) == 2 * 4

@@ -16,7 +16,7 @@ from ..backends.xla.manual_axes import varying_like
 from ..formats.layouts import ceil_div
 from ..formats.tensor import QuantizedTensor
 from ..layers.activation import Activation
-from ..layers.api import check_choices, expert_count, moe
+from ..layers.api import Adapters, Fp8Copies, check_choices, expert_count, moe
 from ..layers.jax_vjp import SMALL_RESIDUALS
 from . import exchange
 from .rounds import open_sum, usual_sum
@@ -83,6 +83,11 @@ def expert_parallel_moe(
     idle_sms: int = 0,
     accumulate_grads: None = None,
     precision: Precision | None = None,
+    lora_up: Adapters = None,
+    lora_down: Adapters = None,
+    lora_scale: float = 1.0,
+    fp8_copies: Fp8Copies = None,
+    batch_invariant: bool = True,
     chunks: int = 2,
     capacity_factor: float = 1.5,
 ) -> jax.Array:
@@ -104,7 +109,15 @@ def expert_parallel_moe(
     """
     _check_settings(chunks, capacity_factor)
     check_choices(x, expert_ids, expert_weights)
-    experts = {"w_up": w_up, "w_down": w_down, "bias_up": bias_up, "bias_down": bias_down}
+    experts = {
+        "w_up": w_up,
+        "w_down": w_down,
+        "bias_up": bias_up,
+        "bias_down": bias_down,
+        "lora_up": lora_up,
+        "lora_down": lora_down,
+        "fp8_copies": fp8_copies,
+    }
     settings: dict[str, Any] = {
         "activation": activation,
         "gate_layout": gate_layout,
@@ -112,6 +125,8 @@ def expert_parallel_moe(
         "idle_sms": idle_sms,
         "accumulate_grads": accumulate_grads,
         "precision": precision,
+        "lora_scale": lora_scale,
+        "batch_invariant": batch_invariant,
     }
     x, expert_ids, expert_weights = (
         jnp.asarray(array) if isinstance(array, np.ndarray) else array for array in (x, expert_ids, expert_weights)

@@ -1,10 +1,10 @@
 """One pass of a layer over JAX arrays, as a value that a primitive can hold."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
 
+from ..backends.xla.primitives import as_rows
 from .activation import is_gated
 from .layer import Layer, Options, Shape, gradient_name
 from .sharding import EXPERTS, input_axes
@@ -15,11 +15,6 @@ Arrays = dict[str, Any]
 def per_token_inputs(layer: Layer) -> list[str]:
     """The names of those with a row for each token."""
     return [name for name, declared in layer.inputs.items() if declared.is_per_token]
-
-
-def as_rows(array: jax.Array) -> jax.Array:
-    """Merges the leading axes, if there are several."""
-    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) if array.ndim > 2 else array
 
 
 class JaxPass(NamedTuple):

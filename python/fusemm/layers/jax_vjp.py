@@ -4,7 +4,7 @@ Every gradient is traced; XLA drops the launches whose results are not used.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ..backends.xla import partitioning
 from ..backends.xla.manual_axes import varying_like
+from ..backends.xla.primitives import flat, is_plain
 from ..backends.xla.sharding import mesh_of, replicated
 from . import jax_automatic, jax_explicit
 from .jax_passes import JaxPass, per_token_inputs
@@ -30,13 +31,6 @@ SMALL_RESIDUALS = "fusemm_small_residuals"
 
 _pass = Primitive("fusemm")
 _pass.multiple_results = True
-
-
-def _is_plain(array: Any) -> bool:
-    """Whether it is a JAX array with values, all on one device. Transformations also pass NumPy's on."""
-    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
-        return False
-    return isinstance(array.sharding, jax.sharding.SingleDeviceSharding)
 
 
 def _run(whole: JaxPass, arrays: Arrays) -> Arrays:
@@ -55,38 +49,28 @@ def _output_names(whole: JaxPass, arrays: Arrays) -> list[str]:
 
 
 def _bind(whole: JaxPass, arrays: Arrays) -> Arrays:
-    if all(map(_is_plain, arrays.values())):
+    if all(map(is_plain, arrays.values())):
         return whole.run(arrays)
     outputs = tuple(_output_names(whole, arrays))
     results = _pass.bind(*arrays.values(), whole=whole, names=tuple(arrays), outputs=outputs)
     return dict(zip(outputs, results, strict=True))
 
 
-def _flat(function: Callable[[Arrays], Arrays], names: Sequence[str], outputs: Sequence[str]) -> Callable[..., Any]:
-    """As a primitive takes and returns its arrays."""
-
-    def flat(*arrays: Any) -> list[Any]:
-        results = function(dict(zip(names, arrays, strict=True)))
-        return [results[name] for name in outputs]
-
-    return flat
-
-
 def _evaluate(*arrays: Any, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]) -> list[Any]:
     given = [jnp.asarray(array) for array in arrays]
-    run = whole.run if all(map(_is_plain, given)) else partial(_bind_in_jit, whole)
-    return _flat(run, names, outputs)(*given)
+    run = whole.run if all(map(is_plain, given)) else partial(_bind_in_jit, whole)
+    return flat(run, names, outputs)(*given)
 
 
 def _result_types(*types: Any, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]) -> list[Any]:
-    return jax.make_jaxpr(_flat(partial(_run, whole), names, outputs))(*types).out_avals
+    return jax.make_jaxpr(flat(partial(_run, whole), names, outputs))(*types).out_avals
 
 
 def _lower(context: Any, *operands: Any, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]) -> Any:
     if whole.on_explicit_mesh or not partitioning.can_partition(context):
-        return mlir.lower_fun(_flat(partial(_run, whole), names, outputs))(context, *operands)
+        return mlir.lower_fun(flat(partial(_run, whole), names, outputs))(context, *operands)
     run = partial(jax_automatic.run_partitioned, context, whole, dict(zip(outputs, context.avals_out, strict=True)))
-    return partitioning.lower(context, _flat(run, names, outputs), operands)
+    return partitioning.lower(context, flat(run, names, outputs), operands)
 
 
 _bind_in_jit = jax.jit(_bind, static_argnums=0)
@@ -138,9 +122,9 @@ def _differentiate(
         run = partial(_with_gradients, whole._replace(portable=_is_automatic(arrays)))
     else:
         run = partial(_run, whole)  # This binds the primitive for each shard, or says why it has no derivative.
-    flat = _flat(run, names, outputs)
+    by_position = flat(run, names, outputs)
     return jax.jvp(
-        lambda varied: flat(*(arrays | varied).values()), ({name: arrays[name] for name in moved},), (moved,)
+        lambda varied: by_position(*(arrays | varied).values()), ({name: arrays[name] for name in moved},), (moved,)
     )
 
 

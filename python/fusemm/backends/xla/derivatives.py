@@ -19,11 +19,16 @@ def refuse_derivative(array: Any, message: str) -> Any:
     return identity(array)
 
 
-def not_differentiable(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Guards the inputs of a program. A `custom_vjp` around it hides the first derivative from the guard."""
-    reason = (
+def no_derivative(name: str) -> str:
+    """The error's message, for a derivative that reaches this input of a program."""
+    return (
+        f"cannot differentiate through {name}. "
         "Layers, push/pull and kernels with a backward can be differentiated once, in reverse mode, but not twice "
         "(second-order) or in forward mode (jvp). Other fusions and kernels are not differentiable: use "
         "jax.lax.stop_gradient, or jax.custom_vjp"
     )
-    return {name: refuse_derivative(x, f"cannot differentiate through {name}. {reason}") for name, x in arrays.items()}
+
+
+def not_differentiable(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Guards the inputs of a program. A `custom_vjp` around it hides the first derivative from the guard."""
+    return {name: refuse_derivative(x, no_derivative(name)) for name, x in arrays.items()}

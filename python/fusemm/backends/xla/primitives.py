@@ -1,0 +1,36 @@
+"""What our JAX primitives share. They stand for functions from arrays by name to arrays by name."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+Arrays = dict[str, Any]
+
+
+def is_plain(array: Any) -> bool:
+    """Whether it is a JAX array with values, all on one device. Transformations also pass NumPy's on."""
+    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
+        return False
+    return isinstance(array.sharding, jax.sharding.SingleDeviceSharding)
+
+
+def flat(function: Callable[[Arrays], Arrays], names: Sequence[str], outputs: Sequence[str]) -> Callable[..., Any]:
+    """The function as a primitive takes and returns its arrays."""
+
+    def by_position(*arrays: Any) -> list[Any]:
+        results = function(dict(zip(names, arrays, strict=True)))
+        return [results[name] for name in outputs]
+
+    return by_position
+
+
+def as_rows(array: jax.Array) -> jax.Array:
+    """Merges the leading axes, if there are several."""
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) if array.ndim > 2 else array
+
+
+def unsharded(arrays: Arrays) -> Arrays:
+    """Their shapes and dtypes alone."""
+    return {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in arrays.items()}
