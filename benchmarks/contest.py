@@ -32,12 +32,6 @@ def relative_error(got: torch.Tensor, wanted: torch.Tensor) -> float:
     return float(error / size)
 
 
-def assert_close(what: str, got: torch.Tensor, wanted: torch.Tensor, tolerance: float = TOLERANCE) -> None:
-    error = relative_error(got, wanted)
-    if not error < tolerance:
-        raise AssertionError(f"{what} is off by {error:.3g}")
-
-
 def alone(result: torch.Tensor) -> Results:
     """For an entrant that returns one tensor."""
     return [result]
@@ -80,6 +74,7 @@ class Contest:
     notes: Notes = field(default_factory=dict)
     probes: dict[str, Callable[[timing.Run], float]] = field(default_factory=dict)  # Each makes a kind of note.
     graphed: bool = False  # Whether calls are replayed as CUDA graphs.
+    shows_errors: bool = False  # Of the entrants that have `expected` results.
     rounds: int = 5
     burst_ms: float = 160.0
     heating_ms: float = 0.0  # Shared among the rivals, and not counted.
@@ -90,38 +85,45 @@ class Contest:
     def ours(self) -> str:
         return next(iter(self.entrants))
 
-    def _check(self, name: str, run: timing.Run, ours: Results | None) -> Results | None:
-        """Returns the results."""
-        entrant = self.entrants[name]
+    def _results(self, name: str, run: timing.Run) -> Results | None:
         returned = run()
-        if entrant.comparable is None:
-            return None
-        results = entrant.comparable(returned)
-        wanted = entrant.expected() if entrant.expected else ours
-        if wanted is not None:
-            for index, pair in enumerate(zip(results, wanted, strict=True)):
-                assert_close(f"result {index} of {name}", *pair, entrant.tolerance)
-        return results
+        comparable = self.entrants[name].comparable
+        return comparable(returned) if comparable else None
 
-    def checked_runs(self) -> dict[str, timing.Run]:
-        """The calls that give the right results. A rival that fails is reported and left out."""
+    def _error(self, name: str, results: Results | None, ours: Results | None) -> float:
+        """The largest among the results. Raises if it is too large."""
+        entrant = self.entrants[name]
+        if results is None or (results is ours and not entrant.expected):
+            return 0.0
+        wanted = entrant.expected() if entrant.expected else ours
+        errors = [relative_error(*pair) for pair in zip(results, wanted, strict=True)]
+        for index, error in enumerate(errors):
+            if not error < entrant.tolerance:
+                raise AssertionError(f"result {index} of {name} is off by {error:.3g}")
+        return max(errors, default=0.0)
+
+    def check(self) -> tuple[dict[str, timing.Run], dict[str, float]]:
+        """The calls that give the right results, and their errors. A rival that fails is reported and left out."""
         prepare = timing.graphed if self.graphed else lambda run: run
         runs = {self.ours: prepare(self.entrants[self.ours].run)}
-        ours = self._check(self.ours, runs[self.ours], None)
+        ours = self._results(self.ours, runs[self.ours])
+        errors = {self.ours: self._error(self.ours, ours, ours)}
         for name, entrant in list(self.entrants.items())[1:]:
             try:
                 run = prepare(entrant.run)
-                self._check(name, run, ours)
+                errors[name] = self._error(name, self._results(name, run), ours)
                 runs[name] = run
             except Exception:
                 print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr)
-        return runs
+        return runs, errors
 
     def measure(self, flush: bool) -> tuple[dict[str, float], Notes]:
         """The milliseconds and the notes of each entrant that works. With `flush`, calls start with L2 emptied."""
-        runs = self.checked_runs()
-        probed = {kind: {name: probe(run) for name, run in runs.items()} for kind, probe in self.probes.items()}
+        runs, errors = self.check()
+        notes = {kind: {name: probe(run) for name, run in runs.items()} for kind, probe in self.probes.items()}
+        if self.shows_errors:
+            notes["error in thousandths"] = {name: 1e3 * errors[name] for name in runs if self.entrants[name].expected}
         if self.heating_ms and not flush:
             timing.interleave(runs, rounds=1, burst_ms=self.heating_ms / len(runs), timer=self.timer)
         ms = timing.interleave(runs, rounds=self.rounds, burst_ms=self.burst_ms, flush=flush, timer=self.timer)
-        return ms, (self.derive(ms) if self.derive else {}) | self.notes | probed
+        return ms, (self.derive(ms) if self.derive else {}) | self.notes | notes

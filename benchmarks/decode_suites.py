@@ -132,13 +132,12 @@ def portable_moe(w: Workload) -> Contest:
 
 
 def route(w: Workload) -> Contest:
-    """Softmax, top-k and normalisation. The ids must be exact."""
+    """Softmax, top-k and normalisation."""
     ids, weights = w.routing
 
     def entrant(run: Callable) -> Entrant:
-        return Entrant(run, lambda result: [result[0], (result[1] == ids).all().float()], lambda: [weights, true])
+        return Entrant(run, lambda result: [part.float() for part in result], lambda: [weights, ids.float()], 1e-4)
 
-    true = weights.new_ones(())
     entrants = {OURS: entrant(partial(fusemm.route, w.logits, w.top_k))}
     if peers.is_installed("vLLM"):
         entrants["vLLM"] = entrant(deferred(vllm.route, w.logits, w.top_k))

@@ -25,7 +25,6 @@ from .contest import (
     Notes,
     alone,
     deferred,
-    relative_error,
     speeds_over_bf16,
     unchecked,
 )
@@ -88,11 +87,11 @@ def gemm(w: Workload) -> Contest:
     arguments = {"x": values, "x_scales": scales, "ends": ends, **as_arguments("w", weight.stored())}
     entrants = {OURS: Entrant(partial(SCALED_PRODUCT, arguments), lambda result: [result["y"]], exact)}
     if peers.is_installed("DeepGEMM"):
-        entrants["DeepGEMM"] = Entrant(*deepgemm.product(values, scales, weight, sizes), exact)
-    errors = {name: 1e3 * relative_error(*e.comparable(e.run()), *exact()) for name, e in entrants.items()}
+        run = deferred(deepgemm.product, values, scales, weight, sizes)
+        entrants["DeepGEMM"] = Entrant(run, lambda result: [deepgemm.unpadded(result, w.rows, sizes)], exact)
     entrants["fusemm in bf16"] = Entrant(partial(fusemm.linear, x, plain, group_ends=ends), None)
     flops = 2 * w.rows * plain.shape[-2:].numel()
-    return Contest(flops, entrants, notes={"error in thousandths": errors}, **SUSTAINED)
+    return Contest(flops, entrants, shows_errors=True, **SUSTAINED)
 
 
 def moe_forward(w: Workload) -> Contest:

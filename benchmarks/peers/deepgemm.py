@@ -17,11 +17,10 @@ def _owners(sizes: list[int], device: torch.device) -> torch.Tensor:
 
 
 def product(values: torch.Tensor, scales: torch.Tensor, weight: QuantizedTensor, sizes: list[int] | None):
-    """The call, and a function that takes the padding out of its result. Without `sizes` the product is dense."""
+    """The call to time, whose result has padded rows. Without `sizes` the product is dense."""
     import deep_gemm
 
     deep_gemm.set_pdl(True)  # As vLLM runs it.
-    rows = len(values)
 
     def with_padding(x):
         return padded_groups(x, sizes, _BLOCK) if sizes else padded(x, _SCALE_ROWS, 0)
@@ -34,7 +33,17 @@ def product(values: torch.Tensor, scales: torch.Tensor, weight: QuantizedTensor,
     parts = weight.parts()
     b = whole_blocks(parts["values"].view(torch.uint8)), parts["scales"]
     out = torch.empty(len(a[0]), weight.shape[-2], dtype=torch.bfloat16, device=values.device)
-    if not sizes:
-        return lambda: deep_gemm.fp8_gemm_nt(a, b, out), lambda _: [out[:rows]]
-    owners = _owners(sizes, values.device)
-    return lambda: deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, out, owners), lambda _: [out[owners >= 0]]
+    owners = _owners(sizes, values.device) if sizes else None
+
+    def run():
+        if sizes:
+            deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, out, owners)
+        else:
+            deep_gemm.fp8_gemm_nt(a, b, out)
+        return out
+
+    return run
+
+
+def unpadded(result: torch.Tensor, rows: int, sizes: list[int] | None) -> torch.Tensor:
+    return result[_owners(sizes, result.device) >= 0] if sizes else result[:rows]
