@@ -8,11 +8,12 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
+from itertools import product
 
 from fusemm.runtime import device
 from fusemm.runtime.targets import ARCHITECTURES
 
-from . import blocks, caches, router, sanitizer, threads, trials
+from . import blocks, caches, options, router, sanitizer, threads, trials
 from .tasks import Outcome, Task, run_in_child
 
 CHECKS = ("random", "offsets", *sanitizer.TOOLS, "threads", "cache")
@@ -31,6 +32,8 @@ def plan(checks: Sequence[str], gpu: device.Facts, block_count: int, seed: int) 
             if family.mainloop in ARCHITECTURES[gpu.arch].mainloops:
                 yield partial(sanitizer.sanitize, family, tools)
     if "random" in checks:
+        for label, mainloop in product(options.CASES, ARCHITECTURES[gpu.arch].mainloops):
+            yield partial(run_in_child, "random", label, partial(options.check, label, mainloop))
         yield partial(run_in_child, "random", "route", partial(router.draws, seed))
     if in_blocks := [check for check in ("random", "offsets") if check in checks]:
         dealt = blocks.deal(gpu, block_count, seed)

@@ -13,7 +13,7 @@ from fusemm.runtime import device
 from fusemm.runtime.targets import HOPPER, PORTABLE
 from fusemm.tools.examples import Sizes
 
-from . import router, trials
+from . import options, router, trials
 from .blocks import Block, settings
 from .tasks import Outcome, run_child
 
@@ -51,6 +51,7 @@ FAMILIES = [
     Family("moe:int4", PORTABLE, "decodes"),
     Family("splines", PORTABLE, "plain"),
     Family("route", PORTABLE, "plain"),
+    *(Family(label, HOPPER, "plain") for label in options.CASES),
 ]
 
 
@@ -94,6 +95,8 @@ def _run_family(family: Family) -> Iterator[Outcome]:
         yield Outcome("random", "splines", None)
     elif family.label == "route":
         yield from router.draws(block.seed, count=12, guard=0)
+    elif family.label in options.CASES:
+        yield from options.check(family.label, family.mainloop, guard=0)
     else:
         yield from trials.run_draw(block, random.Random(block.seed), SIZES, ("random", "offsets"), sanitized=True)
 

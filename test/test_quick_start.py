@@ -14,6 +14,7 @@ from oracle import BF16
 from processes import python
 
 import fusemm
+from fusemm import warm_up
 from fusemm.backends.cute import compiler
 from fusemm.backends.cute.lowering import Lowering
 from fusemm.backends.xla import launches, programs
@@ -25,7 +26,6 @@ from fusemm.runtime.worker import Job
 from fusemm.tensor_adapter.torch_adapter import TorchAdapter
 from fusemm.tools.examples import EXAMPLES, on_host
 from fusemm.tools.precompile import launches_of
-from fusemm.tools.warming import warm_up
 
 H100 = Target("sm_90a", 132)
 PATIENCE = 120  # Seconds.

@@ -9,11 +9,14 @@ import jax
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from libraries import library
 from oracle import BF16
 from stand_in_gpu import stand_in_gpu
 from test_architectures import TARGETS, compiled_ptx
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fusemm import route
 from fusemm.runtime import device
@@ -207,6 +210,30 @@ def test_an_awkward_tensor_is_read_or_refused_by_name(where):
         grouped(tensors["logits"], tensors["bias"].to("meta"))
     with pytest.raises(TypeError, match="bias is a Sealed"):
         grouped(tensors["logits"], awkward.Sealed(tensors["bias"]))
+
+
+def test_dtensors_keep_the_sharding_of_their_tokens():
+    """The group has no transport, so this sees rank 0's shard, and that nothing needs to be sent."""
+    logits, bias = tensors_on("cpu")
+    own = logits.view(2, 3, -1).requires_grad_()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        mesh = init_device_mesh("cpu", (2,))
+        sharded = DTensor.from_local(own, mesh, [Shard(1)])
+        shared = DTensor.from_local(bias, mesh, [Replicate()])
+        for function in (grouped, torch.compile(grouped, fullgraph=True, backend="aot_eager")):
+            found = function(DTensor.from_local(own, mesh, [Shard(1)]), shared)
+            assert all(x.placements == (Shard(1),) and x.shape == (2, 6, 8) for x in found)
+            assert all(map(torch.equal, [x.to_local() for x in found], grouped(own, bias)))
+            gradients = [torch.autograd.grad(x, own) for x in (found[0].to_local().square().sum(), loss_of(own, bias))]
+            assert torch.equal(*gradients[0], *gradients[1])
+        for placement in (Shard(2), Partial()):
+            weights, _ = route(DTensor.from_local(own, mesh, [placement]), 2)
+            assert weights.placements == (Replicate(),) and weights.shape == (2, 3, 2)
+        with pytest.raises(ValueError, match="logits is a DTensor, so bias must be one too"):
+            grouped(sharded, bias)
+    finally:
+        dist.destroy_process_group()
 
 
 def test_graphs_and_transforms_give_the_eager_results(where):

@@ -7,10 +7,12 @@ from functools import partial
 from stand_in_gpu import stand_in_gpu
 
 from fusemm.runtime import device, verification
+from fusemm.runtime.targets import Target
 from fusemm.tools.comparison import IDLE_CLUSTERS
-from fusemm.tools.examples import CALLS
+from fusemm.tools.examples import CALLS, on_host
+from fusemm.tools.precompile import launches_of
 from stress import __main__ as command_line
-from stress import blocks, sanitizer, trials
+from stress import blocks, options, sanitizer, trials
 from stress.tasks import Outcome, run_in_child
 
 H100 = device.Facts("NVIDIA H100", (9, 0), 132)
@@ -36,6 +38,25 @@ def test_a_block_passes_on_the_host_and_reports_wrong_numbers(monkeypatch):
         monkeypatch.setattr(trials, "_run_on_gpu", lambda *args: {k: -x for k, x in correct(*args).items()})
         (outcome,) = trials.run_block(block, ("random",), draws=1)
     assert "d_row_tensor" in outcome.fault
+
+
+def test_the_options_reach_their_kernels_and_wrong_numbers_are_reported(monkeypatch):
+    def kernels(label):
+        action = partial(options.example, options.CASES[label], 5, on_host)
+        return repr([launch.kernel for launch in launches_of(action, Target("sm_90a", 132))])
+
+    for label in options.CASES:
+        words = {"LoRA": "Addend", "split": "Plane", "moe in FP8": "Squares", "FP8 on": "Convert"}
+        (word,) = [word for part, word in words.items() if part in label]
+        assert word in kernels(label), label
+    monkeypatch.setattr(device, "current", nullcontext)
+    monkeypatch.setattr(options, "ROWS", (5,))
+    monkeypatch.setenv(verification.SETTING, "portable")
+    with stand_in_gpu(monkeypatch):
+        assert [outcome.fault for outcome in options.check("mlp with LoRA", "hopper")] == [None]
+        monkeypatch.setattr(options, "on_host", lambda array: array[::-1])
+        (outcome,) = options.check("mlp with LoRA", "hopper")
+    assert "y is off by" in outcome.fault
 
 
 def test_a_fault_a_crash_or_an_idle_check_fails_the_run(capsys):

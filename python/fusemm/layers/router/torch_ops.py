@@ -17,7 +17,7 @@ from ...engine.torch_routes import FORWARD_MODE, SECOND_ORDER, undifferentiable
 from ...program.steps import RouterRule
 from ...tensor_adapter import torch_gate
 from ...tensor_adapter.protocol import Device
-from ..torch_autograd import _needs_operator
+from ..torch_autograd import needs_operator
 from .passes import FORWARD, run_backward, run_forward
 
 Tensors = dict[str, torch.Tensor]
@@ -39,7 +39,11 @@ def _check(tensors: Tensors) -> None:
 
 def apply(tensors: Tensors, rule: RouterRule) -> Sequence[torch.Tensor]:
     """Weights and ids, from "logits" and any "bias"."""
-    if _needs_operator(tensors):
+    if needs_operator(tensors):
+        if any([torch_gate.is_dtensor(tensor) for tensor in tensors.values()]):
+            import fusemm.layers.router.torch_dtensor as torch_dtensor  # It imports `torch.distributed`, which is slow.
+
+            return torch_dtensor.apply(apply, tensors, rule)
         _check(tensors)
         if "bias" in tensors and tensors["bias"].requires_grad:
             tensors["bias"] = tensors["bias"].detach()
@@ -72,7 +76,7 @@ def _differentiate(ctx: Any, grad: torch.Tensor | None, input_count: int) -> lis
         return gradients
     tensors = _named(_BACKWARD_INPUTS, [*ctx.saved_tensors, grad])
     # With `create_graph` the operator leaves a node that refuses to be differentiated.
-    if not (torch.is_grad_enabled() or _needs_operator(tensors)):
+    if not (torch.is_grad_enabled() or needs_operator(tensors)):
         gradients[0] = run_backward(tensors, ctx.rule)
         return gradients
     _check(tensors)
