@@ -452,8 +452,9 @@ def test_peak_memory_while_loading(where, tmp_path):
             load(folder, where)
             growths.append(torch.cuda.max_memory_allocated() - before)
     else:
-        # A first load imports what is needed. The setting has glibc give freed memory back.
-        output = python("-c", MEASURE_LOADING, folders[1], *folders, MALLOC_MMAP_THRESHOLD_="65536")
+        # The first setting has glibc give freed memory back. A first load imports what is needed.
+        settings = {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}
+        output = python("-c", MEASURE_LOADING, folders[1], *folders, **settings)
         growths = json.loads(output.rpartition("growths")[2])[1:]
     for folder, growth in zip(folders, growths, strict=True):
         stored = (folder / "model.safetensors").stat().st_size
