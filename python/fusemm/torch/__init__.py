@@ -5,6 +5,7 @@ from .._optional import require
 require("torch", (2, 8))
 
 from ..layers import torch_ops  # noqa: E402, F401  Registers the operators, which a saved graph needs.
+from ..layers.router import torch_ops as _router_ops  # noqa: E402, F401
 from .checkpoints import from_pretrained  # noqa: E402
 from .drop_ins import grouped_mm  # noqa: E402
 from .nn import GatedMLP, MoE, load_balancing_loss  # noqa: E402
