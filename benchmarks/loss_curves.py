@@ -110,12 +110,15 @@ def final_loss(curve: list[float]) -> float:
 def draw(curves: dict[str, list[float]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 4), layout="constrained")
-    panel = figure.subplots()
-    for name, curve in curves.items():
-        panel.plot(curve, linewidth=0.7, alpha=0.8, label=f"{name}, ending at {final_loss(curve):.4f}")
-    panel.set(title=title, xlabel="step", ylabel="loss, nats a byte")
-    panel.legend(frameon=False)
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    losses, gap = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    for (name, curve), width in zip(curves.items(), (2.0, 0.6), strict=True):  # The second would hide the first.
+        losses.plot(curve, linewidth=width, label=f"{name}, ending at {final_loss(curve):.4f}")
+    losses.set(title=title, ylabel="loss, nats a byte")
+    losses.legend(frameon=False)
+    gap.plot([100 * (narrow / plain - 1) for plain, narrow in zip(*curves.values(), strict=True)], "k", linewidth=0.5)
+    gap.set(xlabel="step", ylabel="FP8 above bf16, %")
+    gap.grid(axis="y")
     figure.savefig(path, dpi=110)
 
 
