@@ -8,9 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import plain
+import pytest
 
 BYTES = {"pred": 1, "u8": 1, "f8e4m3fn": 1, "bf16": 2, "f16": 2, "u16": 2, "f32": 4, "s32": 4, "u32": 4}
 KINDS = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
+
+
+@pytest.fixture
+def quick_compiles():
+    """These programs are tiny, so nearly all of a test's time would go into optimising machine code."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 class Collective(NamedTuple):

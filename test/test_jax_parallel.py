@@ -12,12 +12,13 @@ import plain
 import pytest
 from oracle import BF16, F32
 from processes import python
-from sharded import adapter, assert_same, collectives, mesh_of, with_gradients
+from sharded import adapter, assert_same, collectives, mesh_of, quick_compiles, with_gradients  # noqa: F401
 
 import fusemm
 from fusemm.backends.xla import programs
 from fusemm.jax import exchange
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 P = jax.P
 EXPERTS = 8
 PER_TOKEN = ("x", "expert_ids", "expert_weights")
@@ -207,7 +208,7 @@ def test_a_wrong_argument_is_named(options, changes, cause):
 def test_data_parallel_weights_get_their_gradients_summed():
     arrays, _ = plain.inputs("mlp", F32, (40,), hidden=16, inner=8)
     by_rows = jax.shard_map(fusemm.mlp, mesh=mesh_of(data=4), in_specs=(P("data"), P(), P()), out_specs=P("data"))
-    found = with_gradients(lambda x, w_up, w_down: by_rows(x, w_up, w_down))(arrays)
+    found = jax.jit(with_gradients(lambda x, w_up, w_down: by_rows(x, w_up, w_down)))(arrays)
     assert_same(found, with_gradients(fusemm.mlp)(jax.device_put(arrays, jax.devices("cpu")[0])))
 
 

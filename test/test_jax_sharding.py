@@ -9,12 +9,15 @@ import numpy as np
 import plain
 import pytest
 from oracle import F32
-from sharded import adapter, assert_same, collectives, mesh_of, with_gradients
+from sharded import adapter, assert_same, collectives, mesh_of, quick_compiles, with_gradients  # noqa: F401
 
 import fusemm
 
 P = jax.P
-pytestmark = pytest.mark.filterwarnings("error::fusemm.jax.ShardingWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::fusemm.jax.ShardingWarning"),
+    pytest.mark.usefixtures("quick_compiles"),
+]
 each_kind = pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 SIZES = [5, 0, 9, 3]  # With seven rows after the last group, so that groups straddle the shards.
 
@@ -72,6 +75,7 @@ TABLE = {
         {"w_up": P(None, "b"), "bias_up": P(None, "b"), "w_down": P(None, None, "b")},
         P("a"),
     ),
+    "batch and sequence": (case("moe", tokens=(4, 6)), of(P("a", "b"), *TOKENS), P("a", "b")),
 }
 
 
@@ -105,6 +109,25 @@ def test_the_drop_in_follows_rows_and_groups(kind):
     run = with_gradients(partial(fusemm.jax.ragged_dot, group_offset=1))
     _, sent = check(run, arrays, mesh_of(kind, a=2, b=2), {"lhs": P("a"), "rhs": P("b")})
     assert kinds(sent) == {"all-reduce"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "gathers"),
+    [
+        ("Auto", P("a", "b"), False),
+        ("Explicit", P("a", "b"), False),
+        (["Explicit", "Auto"], P("a", None, "b"), True),
+        ("Explicit", P("a", None, "b"), True),
+    ],
+    ids=str,
+)
+def test_the_router_follows_its_tokens_under_vmap(kind, spec, gathers):
+    logits = np.random.default_rng(0).normal(size=(4, 6, 8)).astype(F32)
+    route = jax.vmap(lambda logits: fusemm.route(logits, 2, bias=np.arange(8, dtype=F32) / 64)[0])
+    _, sent = check(
+        with_gradients(lambda logits: route(logits)), {"logits": logits}, mesh_of(kind, a=2, b=2), {"logits": spec}
+    )
+    assert bool(sent) == gathers
 
 
 OTHERWISE = {

@@ -1,6 +1,7 @@
 """What `vmap` launches, and what `remat` policies can keep."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,13 @@ import numpy as np
 import plain
 import pytest
 from oracle import F32
-from sharded import assert_same, collectives, mesh_of
+from sharded import assert_same, collectives, mesh_of, quick_compiles  # noqa: F401
 
 import fusemm
 from fusemm.backends.host import evaluator
-from fusemm.backends.xla.rowwise import by_rows
+from fusemm.backends.xla import programs
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 policies = jax.checkpoint_policies
 BOTH_NAMES = ["fusemm_pre_activation", "fusemm_small_residuals"]
 
@@ -120,21 +122,17 @@ def test_only_experts_on_an_automatic_mesh_repeat_their_forward_pass(passes, nam
     assert len(passes) == 2 * (forward_passes + 1)
 
 
-def scaled_sums(arrays, factor):
-    return {
-        "sums": fusemm.dequantize(fusemm.quantize(arrays["rows"], "fp8_channel")).sum(1, keepdims=True)
-        * arrays["gain"]
-        * factor
-    }
+def test_vmap_of_the_router_is_one_launch_unless_its_bias_is_mapped(passes):
+    logits, bias = (np.random.default_rng(0).normal(size=shape).astype(F32) for shape in ((3, 8), (3, 8)))
+    found = jax.block_until_ready(jax.vmap(partial(fusemm.route, top_k=2))(logits))
+    assert len(passes) == 1
+    np.testing.assert_equal(jax.device_get(found), fusemm.route(logits, 2))
+    _, ids = jax.vmap(lambda bias: fusemm.route(jnp.asarray(logits), 2, bias=bias))(bias)
+    np.testing.assert_array_equal(ids, [fusemm.route(logits, 2, bias=row)[1] for row in bias])
 
 
-@pytest.mark.filterwarnings("error::fusemm.jax.ShardingWarning")
-@pytest.mark.parametrize("kind", ["Auto", "Explicit", ["Explicit", "Auto"]], ids=str)
-def test_a_program_by_rows_follows_their_sharding_under_vmap(passes, kind):
-    rows = np.arange(4 * 6, dtype=F32).reshape(4, 6, 1).repeat(8, axis=2)
-    sharding = jax.NamedSharding(mesh_of(kind, a=2, b=2), jax.P("a", "b"))
-    run = jax.vmap(lambda rows: by_rows(scaled_sums, 2, {"rows": rows}, {"gain": jnp.full(1, 3.0)})["sums"])
-    compiled = jax.jit(run).lower(jax.device_put(rows, sharding)).compile()
-    np.testing.assert_allclose(compiled(rows), rows[..., :1] * 8 * 6, rtol=1e-5)
-    assert not collectives(compiled)
-    assert len(passes) == 2 * 4
+def test_asking_for_types_compiles_no_kernel(monkeypatch):
+    monkeypatch.setattr(programs, "_first_gpu", lambda: SimpleNamespace(local_hardware_id=0))
+    monkeypatch.setattr(programs, "lower_for_device", lambda *_: pytest.fail("lowered for a GPU"))
+    layer, weights, per_token = case("moe", tokens=(7, 7))
+    assert jax.eval_shape(gradients(layer), weights, per_token)[1].shape == (7, 7, 16)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from ..backends.xla.primitives import unsharded
+from ..backends.xla.primitives import result_names
 from ..backends.xla.sharding import Spec, mesh_of, replicated, spec_of
 from .jax_passes import JaxPass
 from .jax_shards import Plan
@@ -21,7 +21,7 @@ def _like_the_tokens(result_spec: Spec, tokens_spec: Spec) -> Spec:
 
 def run_on_mesh(apply: Callable[[JaxPass, Arrays], Any], whole: JaxPass, arrays: Arrays) -> Arrays:
     """Has each device `apply` a forward pass to its shards. JAX derives the collectives of the backward pass."""
-    jax.eval_shape(whole.run, unsharded(arrays))  # Checks the whole call.
+    result_names(whole.run, arrays)  # Checks the whole call.
     whole = whole._replace(on_explicit_mesh=False)
     mesh = mesh_of(arrays)
     shapes = {name: array.shape for name, array in arrays.items()}

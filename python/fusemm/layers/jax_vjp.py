@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ..backends.xla import partitioning
 from ..backends.xla.manual_axes import varying_like
-from ..backends.xla.primitives import flat, is_plain
+from ..backends.xla.primitives import flat, is_plain, result_names, result_types
 from ..backends.xla.sharding import mesh_of, replicated
 from . import jax_automatic, jax_explicit
 from .jax_passes import JaxPass, per_token_inputs
@@ -42,16 +42,16 @@ def _apply(whole: JaxPass, arrays: Arrays) -> Any:
     return _bind(whole, varying_like(arrays, arrays))["y"]
 
 
-def _output_names(whole: JaxPass, arrays: Arrays) -> list[str]:
+def _output_names(whole: JaxPass, arrays: Arrays) -> tuple[str, ...]:
     if whole.wanted:
-        return sorted(map(gradient_name, whole.wanted))
-    return sorted(jax.eval_shape(whole.run, arrays)) if whole.save else ["y"]
+        return tuple(map(gradient_name, whole.wanted))
+    return result_names(whole.run, arrays) if whole.save else ("y",)
 
 
 def _bind(whole: JaxPass, arrays: Arrays) -> Arrays:
     if all(map(is_plain, arrays.values())):
         return whole.run(arrays)
-    outputs = tuple(_output_names(whole, arrays))
+    outputs = _output_names(whole, arrays)
     results = _pass.bind(*arrays.values(), whole=whole, names=tuple(arrays), outputs=outputs)
     return dict(zip(outputs, results, strict=True))
 
@@ -63,7 +63,7 @@ def _evaluate(*arrays: Any, whole: JaxPass, names: tuple[str, ...], outputs: tup
 
 
 def _result_types(*types: Any, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]) -> list[Any]:
-    return jax.make_jaxpr(flat(partial(_run, whole), names, outputs))(*types).out_avals
+    return result_types(flat(partial(_run, whole), names, outputs), types)
 
 
 def _lower(context: Any, *operands: Any, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]) -> Any:
@@ -179,6 +179,11 @@ def _with_token_axes(layer: Layer, arrays: Arrays) -> Arrays:
     }
 
 
+def _is_eager(array: Any) -> bool:
+    """Whether it has values on one device, even if `grad` is following them."""
+    return is_plain(array.to_concrete_value() if isinstance(array, jax.core.Tracer) else array)
+
+
 def differentiable(layer: Layer, arrays: Arrays, options: Options) -> Any:
     """The layer's result, with rules for JAX's transformations. `arrays` holds the inputs that were given."""
     given = {}
@@ -191,5 +196,11 @@ def differentiable(layer: Layer, arrays: Arrays, options: Options) -> Any:
     token_shape = given[layer.first].shape[:-1]
     if len(token_shape) != 1:
         given |= _with_token_axes(layer, given)
-    y = _apply(JaxPass(layer, options, tuple(given), on_explicit_mesh=bool(mesh_of(given).explicit_axes)), given)
+    whole = JaxPass(layer, options, tuple(given))
+    if all(map(is_plain, given.values())):
+        y = whole.run(given)["y"]
+    elif all(map(_is_eager, given.values())):  # Going through the primitive would slow an eager `grad` down.
+        y = _with_gradients(whole, given)["y"]
+    else:
+        y = _apply(whole._replace(on_explicit_mesh=bool(mesh_of(given).explicit_axes)), given)
     return y.reshape(*token_shape, y.shape[-1])

@@ -3,7 +3,7 @@
 import math
 
 from .._typing import Array
-from ..tensor_adapter import is_torch_tensor
+from ..tensor_adapter import is_jax_array, is_torch_tensor
 
 
 def is_matrix(array: Array) -> bool:
@@ -28,6 +28,8 @@ def check_unless_compact(name: str, array: Array) -> None:
 def as_matrix(name: str, array: Array) -> Array:
     """Folds the leading axes into one."""
     if is_matrix(array) or hasattr(array, "placements"):  # A DTensor is folded shard by shard.
+        return array
+    if not is_torch_tensor(array) and is_jax_array(array) and array.ndim:  # So is this: any axis may be sharded.
         return array
     check_unless_compact(name, array)
     shape = getattr(array, "shape", None)

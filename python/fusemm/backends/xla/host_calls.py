@@ -41,11 +41,19 @@ class HostCalls:
         return dict(zip(results, outputs, strict=True))
 
 
-current: ContextVar[HostCalls | None] = ContextVar("host_calls", default=None)
+class NoCalls:
+    """For tracing that only asks for types. What it traces cannot be compiled."""
+
+    def call(self, callback: Callback, results: Arrays, given: Arrays) -> Arrays:
+        """As `HostCalls.call`."""
+        return dict(zip(results, jax.ffi.ffi_call("fusemm_types_only", list(results.values()))(), strict=True))
+
+
+current: ContextVar[HostCalls | NoCalls | None] = ContextVar("host_calls", default=None)
 
 
 @contextmanager
-def using(host_calls: HostCalls | None) -> Iterator[None]:
+def using(host_calls: HostCalls | NoCalls | None) -> Iterator[None]:
     """Programs that are traced meanwhile run through `host_calls`, unless that is None."""
     token = current.set(host_calls)
     try:

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
+
+from . import host_calls
 
 Arrays = dict[str, Any]
 
@@ -31,6 +34,15 @@ def as_rows(array: jax.Array) -> jax.Array:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) if array.ndim > 2 else array
 
 
-def unsharded(arrays: Arrays) -> Arrays:
-    """Their shapes and dtypes alone."""
-    return {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in arrays.items()}
+def result_types(function: Callable[..., Any], types: Sequence[Any]) -> list[Any]:
+    """Checks a call of a `flat` function, and compiles no kernel: those of the whole arrays may never run."""
+    with host_calls.using(host_calls.NoCalls()):
+        return jax.make_jaxpr(function)(*types).out_avals
+
+
+def result_names(function: Callable[[Arrays], Arrays], arrays: Arrays) -> tuple[str, ...]:
+    """Checks a call likewise, whatever the arrays' sharding is."""
+    shapes = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in arrays.items()}
+    with host_calls.using(host_calls.NoCalls()):
+        # JAX keeps traces by their function, so it gets a new one.
+        return tuple(jax.eval_shape(partial(function), shapes))

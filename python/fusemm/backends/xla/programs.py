@@ -50,8 +50,8 @@ def on_host(program: Program, scalars: Scalars, given: Arrays) -> Arrays:
 
     known = given | allocations
     results = {name: jax.ShapeDtypeStruct(known[name].shape, known[name].dtype) for name in program.outputs}
-    if in_partitioner := host_calls.current.get():
-        return in_partitioner.call(callback, results, given)
+    if calls := host_calls.current.get():
+        return varying_like(calls.call(callback, results, given), given)
     return varying_like(buffer_callback(callback, results, vmap_method="sequential")(given), given)
 
 
@@ -105,7 +105,7 @@ class XlaRunner:
             raise ValueError("stream must be None with JAX arrays, whose work runs on XLA's stream")
         scalars = tuple((name, float(arguments[name])) for name in self._runtime_floats)
         given = {name: arguments[name] for name in self.program.given}
-        if host_calls.current.get():  # Such a trace suits one executable alone, so `jit` must not keep it.
+        if host_calls.current.get():  # Such a trace serves one purpose alone, so `jit` must not keep it.
             return on_host(self.program, scalars, given)
         return self._jitted(scalars, given)
 

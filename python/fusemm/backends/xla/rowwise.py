@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from . import partitioning
 from .derivatives import no_derivative
-from .primitives import Arrays, as_rows, flat, is_plain, unsharded
+from .primitives import Arrays, as_rows, flat, is_plain, result_names, result_types
 from .sharding import Spec, mesh_of, replicated, spec_of
 
 _rowwise = Primitive("fusemm_rowwise")
@@ -73,7 +73,7 @@ def by_rows(function: Callable[[Arrays, Any], Arrays], settings: Hashable, rows:
     arrays = rows | shared
     if all(map(is_plain, arrays.values())):
         return call.on_one_device(arrays)
-    outputs = tuple(jax.eval_shape(call.on_one_device, unsharded(arrays)))
+    outputs = result_names(call.on_one_device, arrays)
     return call._replace(outputs=outputs).bind(arrays)
 
 
@@ -83,7 +83,7 @@ def _evaluate(*arrays: Any, call: _Call) -> list[Any]:
 
 
 def _result_types(*types: Any, call: _Call) -> list[Any]:
-    return jax.make_jaxpr(call.flat(call.by_types))(*types).out_avals
+    return result_types(call.flat(call.by_types), types)
 
 
 def _lower(context: Any, *operands: Any, call: _Call) -> Any:
