@@ -147,6 +147,16 @@ def test_any_other_sharding_is_redistributed(name, kind):
         assert found["y"].sharding.spec[0] == (*specs.get("x", ()), None)[0]
 
 
+@pytest.mark.gpu
+@each_kind
+@pytest.mark.parametrize("row", TABLE)
+def test_each_row_on_the_gpus_that_there_are(row, kind):
+    (layer, arrays), specs, _ = TABLE[row]
+    count = len(jax.devices("cuda"))
+    mesh = mesh_of(kind, "cuda", a=2 if count >= 4 else 1, b=min(count, 2))
+    check(with_gradients(layer), arrays, mesh, TOKENS | specs, tolerance=1e-3)
+
+
 def test_a_mesh_with_axes_of_both_kinds():
     (layer, arrays), specs, _ = TABLE["experts"]
     _, sent = check(with_gradients(layer), arrays, mesh_of(["Explicit", "Auto"], a=2, b=2), TOKENS | specs)
