@@ -9,6 +9,7 @@ from libraries import library
 
 from fusemm.backends.cute import compiler
 from fusemm.backends.cute.lowering import Lowering
+from fusemm.engine import runners
 from fusemm.engine.runners import DeviceRunner
 from fusemm.fusions.dense_swiglu import SWIGLU
 from fusemm.layers.api import make_options
@@ -52,6 +53,7 @@ def test_a_buffer_lives_from_its_first_launch_to_its_last_and_an_unused_one_neve
     arguments = {name: torch.zeros(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
     arguments |= {"options": make_options("swiglu", "halves", False, 0), "save": False}
     program, placement = MLP.forward.program(arguments)
+    monkeypatch.setattr(runners, "_FEW_BYTES", 0)
     made, alive = [], []
 
     def allocate():

@@ -1,15 +1,18 @@
 """Runs a program on mutable arrays. All that can be settled beforehand is, since the rest is paid on every call."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Protocol
 
 from ..backends.host import evaluator
-from ..formats.dtypes import U8
+from ..formats.dtypes import U8, byte_size
 from ..program.steps import Program
 from ..tensor_adapter.protocol import Device, TensorAdapter
 
 Arguments = Mapping[str, Any]
+
+_FEW_BYTES = 2**22  # A call that needs less allocates it all at once, which saves the host a microsecond.
 
 
 class Runner(Protocol):
@@ -83,6 +86,10 @@ class DeviceRunner:
     def _later_launches(self) -> list[Any]:
         return [launch for program in self._following() for launch in self._lower(program).launches]
 
+    def _allocated_bytes(self) -> int:
+        buffers = self.program.allocations.values()
+        return sum(byte_size(x.dtype, math.prod(x.shape)) for x in buffers) + sum(self.lowering.scratch.values())
+
     @cached_property
     def _run(self) -> Callable[[Arguments, int], dict[str, Any]]:
         """Compiles the kernels, and writes the calls out as source: loops and lists would cost a tenth of a call.
@@ -115,18 +122,18 @@ class DeviceRunner:
         scope: dict[str, Any] = {"address_of": self.adapter.address, "mark_written": self.adapter.mark_written}
         lines = []
 
-        def define(name: str, expression: str) -> None:
-            lines.append(f"array{numbers[name]} = {expression}")
-            lines.append(f"address{numbers[name]} = address_of(array{numbers[name]})")
+        def define(expressions: Mapping[str, str]) -> None:
+            lines.extend(f"array{numbers[name]} = {expression}" for name, expression in expressions.items())
+            lines.extend(f"address{numbers[name]} = address_of(array{numbers[name]})" for name in expressions)
 
         def allocate(names: Iterable[str]) -> None:
-            for name in names:
-                if name in allocators:
-                    scope[f"allocate{numbers[name]}"] = allocators.pop(name)
-                    define(name, f"allocate{numbers[name]}()")
+            new = [name for name in dict.fromkeys(names) if name in allocators]
+            scope.update({f"allocate{numbers[name]}": allocators.pop(name) for name in new})
+            define({name: f"allocate{numbers[name]}()" for name in new})
 
-        for name in self.program.given:
-            define(name, f"arguments[{name!r}]")
+        define({name: f"arguments[{name!r}]" for name in self.program.given})
+        if self._allocated_bytes() < _FEW_BYTES:
+            allocate(last_uses)
         temporaries = [name for name in allocators if name not in self.program.outputs]
 
         for index, launch in enumerate(launches):
