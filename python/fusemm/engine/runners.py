@@ -120,7 +120,7 @@ class DeviceRunner:
         numbers = {name: number for number, name in enumerate([*self.program.given, *allocators])}
         last_uses = {name: index for index, launch in enumerate(launches) for name in launch.buffers.values()}
         scope: dict[str, Any] = {"address_of": self.adapter.address, "mark_written": self.adapter.mark_written}
-        lines = []
+        lines: list[str] = []
 
         def define(expressions: Mapping[str, str]) -> None:
             lines.extend(f"array{numbers[name]} = {expression}" for name, expression in expressions.items())
