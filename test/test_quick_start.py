@@ -201,9 +201,9 @@ def tensors(tokens):
     return block(lambda *shape: torch.empty(shape, dtype=torch.bfloat16), tokens)
 
 
-def trace(function, tokens):
+def lowered(function, tokens):
     shapes = block(lambda *shape: jax.ShapeDtypeStruct(shape, BF16), tokens)
-    return jax.jit(lambda *arrays: function(*arrays)).trace(*shapes)
+    return jax.jit(lambda *arrays: function(*arrays)).trace(*shapes).lower(lowering_platforms=("cuda",))
 
 
 def products(descriptions):
@@ -221,10 +221,10 @@ def test_a_forward_pass_begins_just_the_products_of_its_backward_pass(compiles, 
 
 
 def test_jax_begins_its_backward_pass_too(compiles):
-    trace(routed_moe, 512)
+    lowered(routed_moe, 512)
     assert compiles.now and not compiles.later
     compiles.now.clear()
-    trace(jax.grad(lambda *arrays: routed_moe(*arrays).sum(), (0, 1, 2, 3)), 512)
+    lowered(jax.grad(lambda *arrays: routed_moe(*arrays).sum(), (0, 1, 2, 3)), 512)
     assert len(products(compiles.now) - compiles.later) == 1  # The forward pass's first, which now saves.
     assert len(products(compiles.later)) == 4
 
@@ -232,7 +232,7 @@ def test_jax_begins_its_backward_pass_too(compiles):
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_after_warming_up_no_batch_size_compiles(compiles, framework, monkeypatch):
     def serve(tokens):
-        return routed_moe(*tensors(tokens)) if framework == "torch" else trace(routed_moe, tokens)
+        return routed_moe(*tensors(tokens)) if framework == "torch" else lowered(routed_moe, tokens)
 
     monkeypatch.setattr("fusemm.tools.warming._EVERY_COUNT", 20)
     serve(1)
