@@ -46,7 +46,7 @@ from .small.fill import launch_fill
 from .small.quantize_rows import launch_quantize, merged
 from .small.quantize_squares import launch_squares
 from .small.router import launch_choice, launch_logit_gradient
-from .small.routing import launch_sort
+from .small.sorting import launch_sort
 from .spec import Choice
 
 Preference = Callable[[FusedStep], Choice | None]

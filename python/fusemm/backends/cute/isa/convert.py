@@ -39,7 +39,7 @@ def encode(x: Scalar, dtype: str) -> Scalar:
         return greatest(least(_nearest_integer(x), 15), 0)
     if _instruction_type(dtype):
         return encode_pair(x, Float32(0), dtype)
-    is_number = absolute(x) >= 0.0
+    is_number = x == x  # The assembler takes `abs(x) >= 0` to hold for NaN too.
     if dtype == E8M0:
         code = select(x <= 2.0**-127, 0, least((as_bits(absolute(x)) + 0x7FFFFF) >> 23, 254))
         return select(is_number, code, _NAN_SCALE)

@@ -73,7 +73,7 @@ class Product(NamedTuple):
         dtype = a.values.dtype
         if dtype in FP8:
             is_bare = len(a.parts) == len(b.parts) == 1
-            is_native = has_tma and b.values.dtype == dtype and (is_bare or (scales_sums and _has_fp8_blocks(step)))
+            is_native = b.values.dtype == dtype and ((has_tma and is_bare) or (scales_sums and _has_fp8_blocks(step)))
         else:
             is_native = dtype in HALF or (dtype == F32 and has_tma and step.tf32)
         two_planes = dtype == F32 and not is_native

@@ -10,7 +10,7 @@ from functools import partial
 from ....formats.layouts import ROWS
 from ....formula.record import RUN
 from ..core.arguments import TileArgs
-from ..core.constants import CONSUMER_WARPS, LINE_BYTES, MMA_ROWS, STEP, STRIP
+from ..core.constants import CONSUMER_WARPS, LINE_BYTES, MMA_ROWS, STRIP
 from ..core.kernel import Footprint, Geometry, TensorMaps
 from ..core.scheduler import Scheduler, Tile
 from ..epilogue.driver import EpilogueDriver
@@ -18,15 +18,18 @@ from ..epilogue.fragments import CELLS, Fragment, from_accumulator
 from ..epilogue.plan import LOADS_IN_FLIGHT, Staging
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, Var, loop, select, shared_base, when
+from ..operands.descriptors import MMAS_PER_LINE
 from ..operands.loaders import CopyLoader, read_strip
 from ..operands.passes import Pass, begin_pass, make_passes, stages_per_pass
 from ..spec import GemmSpec, TileShape
 from . import mma
 from .config import Config
+from .scaling import ScaledSums
 
 _THREADS = CONSUMER_WARPS * isa.WARP
 _LEAST_STAGES = 3
 _MOST_STAGES = 4
+_MOST_SCALED_ROWS = 128  # A stage's sums take as many registers as the totals.
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class PortableGemm:
     @classmethod
     def within(cls, spec: GemmSpec, config: Config, shared_bytes: int) -> "PortableGemm | None":
         """With as many stages as fit, or None if too few do."""
+        if spec.a.scales and config.tile_m > _MOST_SCALED_ROWS:
+            return None
         kernels = (cls(spec, config, stages) for stages in range(_MOST_STAGES, _LEAST_STAGES - 1, -1))
         return next((kernel for kernel in kernels if kernel.shared_bytes <= shared_bytes), None)
 
@@ -114,19 +119,24 @@ class PortableGemm:
             b = [word for row in b_rows for word in read_strip(stage, spec.b, row, step, row_bit=16)]
             return a, b
 
-        steps = shape.depth // STEP
+        runs = [first, first + apart]
+        scaled = ScaledSums(spec, shape, args, tile, a_rows, runs) if spec.a.scales else None
+        steps = MMAS_PER_LINE
         slot = Var(0)
         for number in loop(0, count):
             isa.await_copies(self.stages - 2)
             isa.sync_threads(0, _THREADS)
             stage = shared_base() + slot.get() * self.stage_bytes
+            sums = scaled.begin_stage(number * shape.depth) if scaled else accumulators
             current = read(stage, 0)
             for step in range(steps):
                 following = read(stage, step + 1) if step + 1 < steps else current
-                mma.multiply(spec.a.dtype, accumulators, *current)
+                mma.multiply(spec.a.dtype, sums, *current)
                 if step == 0:  # Behind the first MMAs, into the stage that every warp has just left.
                     request(number + self.stages - 1, select(slot.get() == 0, self.stages - 1, slot.get() - 1))
                 current = following
+            if scaled:
+                scaled.add_stage_to(accumulators)
             slot.set(select(slot.get() == self.stages - 1, 0, slot.get() + 1))
         isa.await_copies(0)
         isa.sync_threads(0, _THREADS)

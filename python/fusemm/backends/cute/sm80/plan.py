@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ....formats.layouts import ceil_div
 from ....program.steps import FusedStep
-from ....runtime.targets import Target
+from ....runtime.targets import ARCHITECTURES, Target
 from ..core.order import Order, band, busy_groups, row_tiles, rows_per_group
 from ..epilogue.plan import EpiloguePlan
 from ..operands.product import Chosen, Product
@@ -13,6 +13,7 @@ from .config import CONFIGS, Config
 from .decoding import DecodingGemm
 from .kernel import PortableGemm
 
+_FIRST_WITH_FP8 = (8, 9)
 # Costs are in the time that one row of a tile takes.
 _LOADING_ROWS = 48  # What a tile pays for loading B.
 _DECODING_ROWS = 48  # What it pays for loading and decoding quantised weights.
@@ -46,7 +47,8 @@ def _plan(plain: Product, epilogue: EpiloguePlan, config: Config, target: Target
 
 
 def choose(step: FusedStep, target: Target, wanted: Choice | None) -> Chosen:
-    plain = Product.plain(step, has_tma=False)
+    has_fp8_mma = ARCHITECTURES[target.arch].capability >= _FIRST_WITH_FP8
+    plain = Product.plain(step, has_tma=False, scales_sums=has_fp8_mma)
     for epilogue in EpiloguePlan.of(step).ever_smaller():
         if fitting := list(filter(None, (_plan(plain, epilogue, config, target) for config in CONFIGS))):
             break

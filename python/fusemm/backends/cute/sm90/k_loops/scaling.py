@@ -7,15 +7,16 @@ chunks, so that the sum needs few registers. While one warpgroup adds a chunk, t
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32
 
 from .....formats.layouts import FP8_BLOCK, round_up
-from ...core.arguments import BlockArgs, TileArgs
+from ...core.arguments import TileArgs
 from ...core.constants import LINE_BYTES, STRIP
 from ...core.scheduler import Tile
 from ...epilogue.fragments import ROW_STEPS, lane_row
 from ...isa import instructions as isa
-from ...isa.dsl import Scalar, Var, as_float, instruction, least, loop, quotient, select, shared_base, when
+from ...isa.dsl import Scalar, Var, as_float, instruction, loop, select, shared_base, when
+from ...operands.fp8_scales import SCALE_BYTES, ScaleLine, token_scales, weight_scales
 from ...operands.loaders import Issue, Loader
 from ...operands.shared_memory import StageLayout
 from .. import wgmma
@@ -23,7 +24,6 @@ from .direct import Accumulators, Direct, StageMmas
 from .protocol import PRODUCER_THREADS, Consumer, StageCopy
 
 _WIDEST_CHUNK = 128
-_SCALE_BYTES = 4
 _multiply_add = instruction("fma.rn.f32", Float32)
 
 
@@ -43,7 +43,7 @@ class Scaling(Direct):
 
     @property
     def stage_layout(self) -> StageLayout:
-        scale_bytes = round_up((self.shape.m + self._weight_scales) * _SCALE_BYTES, 16)
+        scale_bytes = round_up((self.shape.m + self._weight_scales) * SCALE_BYTES, 16)
         return super().stage_layout._replace(scale_bytes=scale_bytes)
 
     @property
@@ -60,48 +60,25 @@ class Scaling(Direct):
         return super().unsupported_reason()
 
     def copies(self, args: TileArgs, tile: Tile, values: Sequence[tuple[Loader, Issue]]) -> list[StageCopy]:
-        tokens, weights = args.operands
-        assert tokens.scales
         thread = isa.thread_index()
-        row = least(tile.row + thread, tile.row_end - 1)
-        exists = tile.row + thread < tile.row_end
-        if self.spec.a.gather:
-            row = isa.load(tokens.gather + Int64(row) * 4, live=exists)
-        first = _scale_address(tokens.scales, row, tile.group if self.spec.kind == "dense" else 0)
-        copies = [self._scale_copy(first, tokens.scales.column_stride, exists, 0, self.shape.m)]
-        if weights.scales:
-            copies.append(self._weight_scale_copy(args, tile))
+        copies = [self._scale_copy(token_scales(self.spec, args, tile, thread), 0, self.shape.m)]
+        if self.spec.b.scales:
+            of_weights = weight_scales(self.shape, args, tile, thread * self.weight_rows)
+            copies.append(self._scale_copy(of_weights, self.shape.m, self._weight_scales))
         return super().copies(args, tile, values) + copies
 
-    def _weight_scale_copy(self, args: TileArgs, tile: Tile) -> StageCopy:
-        shape = self.shape
-        weights = args.operands[1]
-        assert weights.scales
-        second = weights.second_half.scales if weights.second_half else None
-        row_in_tile = isa.thread_index() * self.weight_rows
-        row = shape.first_b_row(tile.column) + row_in_tile
-        is_second = row_in_tile >= shape.columns
-        if shape.pairing == "halves":
-            row = row + select(is_second, (0 if second else Int32(args.problem.columns)) - shape.columns, 0)
-        first = _scale_address(weights.scales, quotient(row, FP8_BLOCK), tile.group)
-        stride = weights.scales.column_stride
-        if second:
-            first = select(is_second, _scale_address(second, quotient(row, FP8_BLOCK), tile.group), first)
-            stride = select(is_second, second.column_stride, stride)
-        return self._scale_copy(first, stride, row < Int32(weights.rows), shape.m, self._weight_scales)
-
-    def _scale_copy(self, first: Scalar, stride: Scalar, exists: Scalar, place: int, count: int) -> StageCopy:
+    def _scale_copy(self, line: ScaleLine, place: int, count: int) -> StageCopy:
         """The first `count` threads each copy a scale, to the stage's from `place` on."""
         thread = isa.thread_index()
-        size = select(exists, _SCALE_BYTES, 0)
+        size = select(line.exists, SCALE_BYTES, 0)
 
         def start(shared: Scalar, depth: Scalar, barrier: Scalar) -> None:
-            source = first + Int64(quotient(depth, FP8_BLOCK)) * stride * _SCALE_BYTES
+            source = line.address(depth)
             with when(thread < count if count < PRODUCER_THREADS else True):
-                isa.copy_word_async(shared + thread * _SCALE_BYTES, source, _SCALE_BYTES, size)
+                isa.copy_word_async(shared + thread * SCALE_BYTES, source, SCALE_BYTES, size)
 
         memory = self.memory
-        return StageCopy(start, memory.scales_offset + place * _SCALE_BYTES, memory.layout.scale_bytes, tma_bytes=0)
+        return StageCopy(start, memory.scales_offset + place * SCALE_BYTES, memory.layout.scale_bytes, tma_bytes=0)
 
     def _accumulate(self, consumer: Consumer, tile: Tile, mmas: StageMmas, totals: Accumulators) -> None:
         stages = consumer.stages
@@ -130,7 +107,7 @@ class Scaling(Direct):
         """For each `weight_rows` of a chunk's columns, the factors of this lane's two rows."""
 
         def read(place: Scalar) -> Scalar:
-            return as_float(isa.load_shared(scales + place * _SCALE_BYTES)[0])
+            return as_float(isa.load_shared(scales + place * SCALE_BYTES)[0])
 
         by_row = [read(row + below) for below in ROW_STEPS]
         columns = range(first_column, first_column + self._chunk, self.weight_rows)
@@ -138,7 +115,3 @@ class Scaling(Direct):
             return [by_row for _ in columns]
         by_column = [read(self.shape.m + column // self.weight_rows) for column in columns]
         return [[of_row * of_column for of_row in by_row] for of_column in by_column]
-
-
-def _scale_address(scales: BlockArgs, line: Scalar, group: Scalar) -> Scalar:
-    return scales.address + (Int64(line) * scales.row_stride + Int64(group) * scales.group_stride) * _SCALE_BYTES
