@@ -2,6 +2,7 @@ import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers already fill the cores.
 
 import pytest
 from libraries import library

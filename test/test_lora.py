@@ -6,7 +6,7 @@ import numpy as np
 import plain
 import pytest
 import torch
-from cases import Maker
+from cases import RAGGED, Maker
 from libraries import bits, library
 from oracle import BF16, F32
 from test_architectures import compiled_ptx, gemm_of
@@ -206,3 +206,38 @@ def test_wrong_adapters_are_refused(arguments, message):
 def test_no_rows_or_no_rank(lib, rows, rank):
     x, w, a, b = map(lib.array, (ones(rows, 8), ones(6, 8), ones(rank, 8), ones(6, rank)))
     np.testing.assert_array_equal(lib.numpy(fusemm.linear(x, w, lora=(a, b))), 8 * ones(rows, 6))
+
+
+TURNED = [
+    ("mxfp4", {}),
+    ("nvfp4", {}),
+    ("mxfp8", {}),
+    ("fp8_block", {}),
+    ("fp8_channel", {}),
+    ("int4", {"group_size": 32, "zero_points": True}),
+    ("int4", {"group_size": 48, "scale_dtype": F32}),
+]
+
+
+@pytest.mark.parametrize(("format_name", "options"), TURNED)
+def test_the_input_gradient_decodes_the_weights_on_the_way(where, format_name, options):
+    """With B at zero, the gradient has the bits of the call without adapters, which expands the weights."""
+    lib = library(f"torch-{where}")
+    q, _ = weight(lib, format_name, (len(RAGGED), 200, 288), **options)
+    ends = lib.array(np.cumsum(RAGGED, dtype=np.int32))
+    adapter = lib.array(ones(len(RAGGED), 8, 288)), lib.array(0 * ones(len(RAGGED), 200, 8))
+    x = {"x": ones(sum(RAGGED), 288)}
+    found, wanted = (results(lib, partial(fusemm.linear, w=q, group_ends=ends, lora=ab), x) for ab in (adapter, None))
+    assert found["x"].any()
+    np.testing.assert_array_equal(found["x"], wanted["x"])
+
+
+@pytest.mark.parametrize("format_name", ["mxfp4", "nvfp4", "int4", "fp8_block"])
+def test_on_hopper_a_step_expands_no_weight(format_name, tmp_path):
+    step = adapter_step(*on_frozen(library("torch-cpu"), format_name))
+    launches = launches_of(step, H100)
+    assert not any("ExpandRows" in repr(launch.kernel) for launch in launches)
+    turned = [launch for launch in launches if "TurnedWeights" in repr(launch.kernel)]
+    assert len(turned) == 2
+    if format_name == "mxfp4":
+        assert ".trans" in compiled_ptx(turned[-1], H100, tmp_path)

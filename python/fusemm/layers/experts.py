@@ -73,16 +73,11 @@ def _forward(call: Call) -> None:
     p.combine(results, "places", top_k, y)
 
 
-def _passing_rows(p: Pass, name: str, rows: int, width: int) -> View:
-    """The backward pass needs these one after another, so they share memory. XLA sees to that itself."""
-    return p.temporary(name if p.call.functional else f"rows.{width}", rows, width)
-
-
 def _sorted_rows(p: Pass, tokens: View, rows: int, copied: bool) -> Operand:
     """Each row's token: as a copy, or to be gathered by the GEMM that reads it."""
     if not copied:
         return Operand(tokens, gather="sources")
-    copy = _passing_rows(p, f"{tokens.buffer}.sorted", rows, tokens.shape[1])
+    copy = p.temporary(f"{tokens.buffer}.sorted", rows, tokens.shape[1])
     p.combine(p.compact_copy(tokens, f"{tokens.buffer}.compact"), "sources", 1, copy)
     return Operand(copy)
 
@@ -121,11 +116,12 @@ def _backward(call: Call) -> None:
     if router_gradient:
         name = p.gradient("expert_weights")
         p.combine(router_gradient, "places", 1, View(name, call.array(name).dtype, (rows, 1, 1), (1, 1, 0)))
-    up.weight_gradients(pre_gradient, _sorted_rows(p, x, rows, copied=is_wide) if up.needs_tokens else None)
     if "x" in p.wanted:
-        x_rows = _passing_rows(p, "grad.x_rows", rows, x.shape[1])
+        x_rows = p.temporary("grad.x_rows", rows, x.shape[1])
         up.store_input_gradient(pre_gradient, x_rows)
         p.combine(x_rows, "places", top_k, p.view(p.gradient("x"), x.shape[:2]))
+    # The largest gradient comes last, once the rows above are freed.
+    up.weight_gradients(pre_gradient, _sorted_rows(p, x, rows, copied=is_wide) if up.needs_tokens else None)
 
 
 MOE: Layer = Layer(

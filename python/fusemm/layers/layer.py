@@ -160,6 +160,7 @@ class Layer:
         self.forward.outlook = LayerOutlook(self)
         self.weights = self._names(lambda declared: declared.role is Role.WEIGHT)
         self._projections = sum(not self.inputs[name].is_half for name in self.weights)
+        self.adapters = self._names(lambda declared: declared.role is Role.ADAPTER)
         self.group_ends = self._names(lambda declared: declared.role is Role.GROUP_ENDS)
         self.operands = self._names(lambda declared: declared.is_operand)
         self.differentiable = self._names(lambda declared: declared.is_differentiable)

@@ -68,6 +68,8 @@ class Pass:
             call.fail("gate_layout", f"must be one of {', '.join(get_args(GateLayout))}; got {self.gate_layout!r}")
         call.program.idle_sms = self.options.idle_sms
         call.program.batch_invariant = self.options.batch_invariant
+        # Adapters are for models that barely fit.
+        call.program.spares_memory = any(map(call.has, layer.adapters))
         self.groups = 1
         self.ends: str | None = None
         self.expected_rows: int | None = None

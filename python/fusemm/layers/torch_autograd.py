@@ -88,9 +88,6 @@ def needs_operator(tensors: Tensors) -> bool:
     return False
 
 
-_needs_operator = needs_operator
-
-
 class _Eager(torch.autograd.Function):
     """Takes the layer, its options, the tensors' names and any accumulators in one tuple, and then the tensors."""
 

@@ -231,6 +231,7 @@ class Epilogue:
             tf32=tf32,
             hints=self.call.hints,
             batch_invariant=self.call.program.batch_invariant,
+            spares_memory=self.call.program.spares_memory,
             is_addend=is_addend,
         )
         if self._placed:

@@ -123,6 +123,7 @@ class FusedStep:
     tf32: bool = False  # A GPU may keep only 10 bits of float32 operands, rather than 16.
     hints: Hints = field(default_factory=Hints)
     batch_invariant: bool = True  # Otherwise a GPU may split the depth, and so round a row by the size of its batch.
+    spares_memory: bool = False  # A GPU should not expand quantised weights into scratch, even if that is faster.
     is_addend: bool = False  # It only stores its product, which the next step that is none adds to its own.
     addends: tuple[Addend, ...] = ()  # Only a GPU lowering makes them, from such steps.
 
@@ -301,6 +302,7 @@ class Program:
     allocations: dict[str, Buffer] = field(default_factory=dict)
     outputs: list[str] = field(default_factory=list)  # Allocated or given.
     idle_sms: int = 0
-    batch_invariant: bool = True  # Of the products that are added from now on.
+    batch_invariant: bool = True  # This and the next are for each `FusedStep` that is added.
+    spares_memory: bool = False
     positive_scalars: list[str] = field(default_factory=list)
     traits: dict[str, Any] = field(default_factory=dict)  # What a class's samples pin down, per array.

@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from ....formats.dtypes import BITS
-from ....formats.layouts import ATOM_BYTES, Atoms
+from ....formats.layouts import ATOM_BYTES, ROWS, Atoms
 from ....program.steps import View
 
 Address = Any  # A buffer's name while lowering, and an Int64 while tracing.
@@ -64,14 +64,15 @@ class BlockArgs:
     address: Address
     row_stride: Size
     group_stride: Size
-    column_stride: Size = None  # Atoms lie side by side, and need none.
+    column_stride: Size = None  # Atoms lie side by side, and need none unless they are seen transposed.
 
     @classmethod
     def of(cls, view: View | None) -> "BlockArgs | None":
         if view is None:
             return None
         down, across, between = view.strides
-        return cls(view.buffer, down, between, None if isinstance(view.layout, Atoms) else across)
+        side_by_side = isinstance(view.layout, Atoms) and view.layout.block[ROWS] == 1
+        return cls(view.buffer, down, between, None if side_by_side else across)
 
     @property
     def strides(self) -> tuple[Size, Size, Size]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ....formats.dtypes import BF16, BITS, E5M3, FP4, FP8, HALF, U4, byte_size
 from ....formats.layouts import COLUMNS, ROWS, STRIDED, Atoms, Layout, round_up
 from ....formula import blocks
-from ....formula.record import Formula, Part
+from ....formula.record import RUN, Formula, Part
 from ....formula.values import Value, clamp, leaf, round_to, where
 from ....program.steps import FusedStep, Operand, Problem, View
 from ..core.constants import PIECE_BYTES
@@ -54,6 +54,20 @@ def is_decodable(operand: Operand) -> bool:
     return lines_are_near and all(_is_readable(view) for view in (operand.scales, operand.zero_points) if view)
 
 
+def rows_sharing_numbers(operand: Operand) -> int:
+    """How many of a run's rows are sure to have the same scale and zero point at each depth."""
+    varying = [view for view in (operand.scales, operand.zero_points) if view and view.strides[ROWS]]
+    return math.gcd(RUN, *(view.layout.block[ROWS] for view in varying))
+
+
+def is_decodable_turned(operand: Operand) -> bool:
+    """The same for weights that are stored transposed, whose lines TMA must be able to bring."""
+    stored = operand.transposed() if not operand.second_half else None
+    if stored is None or stored.values.indirect or not stored.values.vectorizes(COLUMNS) or not is_decodable(stored):
+        return False
+    return rows_sharing_numbers(operand) >= (RUN // 2 if BITS[operand.values.dtype] == 4 else RUN)
+
+
 def has_usual_atoms(operand: Operand) -> bool:
     """Whether it is an aligned MX or NVFP4 operand, whose values and scales TMA can both bring."""
     scales = operand.scales
@@ -95,6 +109,11 @@ class OperandPlan:
         halves = plan.halves()
         alike = len({half.spec for half in halves}) == 1
         return plan if alike and all(is_decodable(half.operand) for half in halves) else None
+
+    @classmethod
+    def decoded_turned(cls, operand: Operand) -> "OperandPlan | None":
+        """The same for a K-loop that reads weights across their lines."""
+        return cls(operand, operand.values.dtype, axis=ROWS) if is_decodable_turned(operand) else None
 
     @classmethod
     def plain(

@@ -23,7 +23,7 @@ _FP4_BIAS = 0x7E807E80  # 2^126, twice.
 _FP4_FIELDS = 0x81C081C0 - 2**32  # The sign, and the three bits at the foot of the exponent, twice.
 _E4M3_FIELDS = 0xBF80BF80 - 2**32  # The sign, and seven bits from the exponent's second on, twice.
 _E4M3_PROBE = 0x78707870  # 36352 in float16, twice. It takes 1.875 past the largest float16, and not 1.75.
-_INTEGER_OFFSETS = {BF16: (128, 0x43004300), F16: (1024, 0x64006400)}  # The number, and its bits twice.
+INTEGER_OFFSETS = {BF16: (128, 0x43004300), F16: (1024, 0x64006400)}  # The number, and its bits twice.
 _dot_bytes = instruction("dp4a.u32.u32", Int32)
 
 
@@ -135,10 +135,9 @@ class NibbleDecoder(Decoder):
 
 class Fp4Decoder(NibbleDecoder):
     def pair(self, below: int, step: int, further: int) -> Scalar:
-        """Each nibble moves to the foot of a bf16's exponent, which reads as 2^-126 of its value, subnormal or not."""
         word = self._word(below, step, further)
         nibbles = pick_bytes(word * 16, word, self.quarter * 0x1111 + 0xC480)  # Each atop a byte, its sign above.
-        return convert.multiply_pairs((nibbles * 4) & _FP4_FIELDS, _FP4_BIAS, BF16)
+        return from_fp4_fields(nibbles * 4)
 
 
 class TableFp4Decoder(Fp4Decoder):
@@ -162,12 +161,26 @@ class Int4Decoder(NibbleDecoder):
     def __init__(self, line_bytes: int, row: Scalar, lane: Scalar, pair_dtype: str) -> None:
         super().__init__(U4, line_bytes, row, lane)
         self.pair_dtype = pair_dtype
-        self.offset, self._offset_bits = _INTEGER_OFFSETS[pair_dtype]
+        self.offset, _ = INTEGER_OFFSETS[pair_dtype]
 
     def pair(self, below: int, step: int, further: int) -> Scalar:
         word = self._word(below, step, further)
         nibbles = pick_bytes(word, word >> 4, self.quarter * 0x0101 + 0x0400)  # Each at the foot of a half.
-        return ptx("lop3.b32 $0, $1, 0x000F000F, $2, 0xEA;", nibbles, self._offset_bits, out=Int32, pure=True)
+        return as_offset_integers(nibbles, self.pair_dtype)
+
+
+def as_offset_integers(nibbles: Scalar, pair_dtype: str) -> Scalar:
+    """From a code at the foot of each half of a word."""
+    _, offset_bits = INTEGER_OFFSETS[pair_dtype]
+    return ptx("lop3.b32 $0, $1, 0x000F000F, $2, 0xEA;", nibbles, offset_bits, out=Int32, pure=True)
+
+
+def from_fp4_fields(bits: Scalar) -> Scalar:
+    """From a code in each half of a word: its sign at the top, and the rest at the foot of a bf16's exponent.
+
+    That reads as 2^-126 of its value, subnormal or not.
+    """
+    return convert.multiply_pairs(bits & _FP4_FIELDS, _FP4_BIAS, BF16)
 
 
 def make_decoder(weights: OperandSpec, tokens: OperandSpec, line_bytes: int, row: Scalar, lane: Scalar) -> Decoder:

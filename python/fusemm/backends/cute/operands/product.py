@@ -89,19 +89,23 @@ class Product(NamedTuple):
         addends = tuple(AddendPlan.of(addend, step) for addend in step.addends)
         return cls(step, plan(a, a_is_cut), plan(b, b_is_cut), two_planes, addends)
 
-    def decoding(self) -> "Product | None":
-        """The same with quantised weights read at their stored size, if a decoder can do that beside these tokens."""
+    def decoding(self, turned: bool = False) -> "Product | None":
+        """The same with quantised weights read at their stored size, if a decoder can do that beside these tokens.
+
+        With `turned`, that is a decoder for weights that are stored transposed.
+        """
         if self.step.problem.kind == "ragged_depth" or self.two_planes or self.a.dtype not in HALF:
             return None
-        weights = OperandPlan.decoded(self.b.operand)
+        weights = (OperandPlan.decoded_turned if turned else OperandPlan.decoded)(self.b.operand)
         # An addend's weights take the place of these in a stage, whose lines may be too short for the other major.
         addends = tuple(AddendPlan.of(addend, self.step, depth_major=True) for addend in self.step.addends)
         return self._replace(b=weights, addends=addends) if weights else None
 
     @property
     def must_decode(self) -> bool:
-        """With so few tokens, scratch of a weight's size is never worth it, whatever a cost model says."""
-        return rows_per_group(self.step.problem) <= _MOST_DECODE_ROWS and self.decoding() is not None
+        """With few tokens, scratch of a weight's size is never worth it either, whatever a cost model says."""
+        is_wanted = self.step.spares_memory or rows_per_group(self.step.problem) <= _MOST_DECODE_ROWS
+        return is_wanted and self.decoding() is not None
 
     def spec(self, epilogue: EpiloguePlan) -> GemmSpec:
         step = self.step

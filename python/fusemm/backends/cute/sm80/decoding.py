@@ -19,7 +19,7 @@ from ..epilogue.fragments import CELLS, Fragment, from_accumulator
 from ..epilogue.plan import LOADS_IN_FLIGHT, Staging
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, Var, as_bits, as_float, loop, select, shared_base, when
-from ..operands.block_scales import BlockScales
+from ..operands.block_scales import block_scales
 from ..operands.decoders import make_decoder
 from ..operands.loaders import CopyLoader, PackedLoader, read_strip
 from ..operands.passes import begin_pass, make_passes, stages_per_pass
@@ -141,7 +141,7 @@ class DecodingGemm:
 
         decoder = make_decoder(spec.b, spec.a, self.line_bytes, own_row, isa.lane_index())
         eights = range(0, RUN, 8)
-        scales = BlockScales(spec, shape, args, tile, decoder, eights)
+        scales = block_scales(spec, shape, args, tile, decoder, eights)
         for number in loop(0, _STAGES - 1):
             request(number, number)
         slot = Var(0)

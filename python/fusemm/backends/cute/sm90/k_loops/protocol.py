@@ -16,6 +16,7 @@ from ...isa.dsl import Scalar, branches
 from ...operands.loaders import CopyLoader, Issue, Loader, PackedLoader, TmaLoader
 from ...operands.passes import MakeLoader, Pass, make_passes
 from ...operands.shared_memory import SharedMemory
+from ...operands.turned import TurnedLoader
 from ...spec import GemmSpec, OperandSpec, TileShape
 from ..config import Config
 
@@ -109,6 +110,8 @@ def passes_of(k_loop: KLoop) -> list[Pass]:
         kind: type[Loader] = TmaLoader
         if operand.gather:
             kind = CopyLoader
+        elif operand.bits < 16 and not operand.depth_major:
+            kind = TurnedLoader
         elif operand.piece_bytes < PIECE_BYTES:
             kind = PackedLoader
         return partial(kind, sharers=k_loop.config.cluster, threads=PRODUCER_THREADS)

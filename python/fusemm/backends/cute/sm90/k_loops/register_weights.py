@@ -8,6 +8,7 @@ products and their order are those of `Overlapped`, and so are the result's bits
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Protocol
 
 from cutlass import Int32
 
@@ -24,7 +25,8 @@ from ...isa import instructions as isa
 from ...isa.dsl import Scalar, Var, loop, select, shared_base
 from ...operands import decoders
 from ...operands.atom_scales import AtomLoader, AtomReader
-from ...operands.block_scales import BlockScales
+from ...operands.block_scales import block_scales
+from ...operands.dequantizer import Dequantizer
 from ...operands.descriptors import MMAS_PER_LINE, descriptor, descriptor_step
 from ...operands.loaders import Issue, Loader, read_strip
 from ...operands.passes import stages_per_pass
@@ -38,6 +40,16 @@ from .transposing import transposed
 
 _TABLE_BARRIER = 4
 _MOST_ACCUMULATORS = 128
+
+
+class Reader(Protocol):
+    """Brings one tile's weights from the stages into a warp's registers."""
+
+    def open(self, index: Scalar, number: Scalar) -> None:
+        """Turns to stage `index`, which is the tile's stage `number`."""
+
+    def read(self, step: int) -> list[list[Scalar]]:
+        """Each MMA's four registers, at that step into the stage's depth."""
 
 
 @dataclass(frozen=True)
@@ -81,12 +93,16 @@ class RegisterWeights:
             else None
         )
 
+    @property
+    def table_bytes(self) -> int:
+        return decoders.TABLE_BYTES if self.spec.b.dtype == FP4 else 0
+
     @cached_property
     def memory(self) -> SharedMemory:
         layout = StageLayout(
             operand_bytes=self.panels * self.panel_bytes + self.shape.n * self.line_bytes,
             scale_bytes=self.atom_loader.stage_bytes if self.atom_loader else 0,
-            table_bytes=decoders.TABLE_BYTES if self.spec.b.dtype == FP4 else 0,
+            table_bytes=self.table_bytes,
         )
         # A loop over just two runs costs more than it saves.
         rolled = self.spec.epilogue.heavy and self.epilogue_columns > 2 * RUN
@@ -188,7 +204,7 @@ class RegisterWeights:
             wgmma.multiply_registers(totals, spec.a, [strips], [tokens + step * descriptor_step(spec.a)])
             wgmma.wait(0, totals)
 
-    def _accumulate(self, consumer: Consumer, tile: Tile, totals: list[list[Var]], reader: "_WeightReader") -> None:
+    def _accumulate(self, consumer: Consumer, tile: Tile, totals: list[list[Var]], reader: Reader) -> None:
         """One group of MMAs runs while the next one's weights are decoded into other registers."""
         stages = consumer.stages
         tokens = isa.settled(descriptor(shared_base(), self.spec.a))
@@ -240,11 +256,11 @@ class _WeightReader:
             return
         self._decoder = self._make_decoder(lane)
         held = [offset + lower for offset in offsets for lower in (0, 8)]
-        self._scales: AtomReader | BlockScales
+        self._scales: AtomReader | Dequantizer
         if k_loop.atom_loader:
             self._scales = AtomReader(k_loop.atom_loader, args, tile, self._decoder, held, k_loop.spec.a.dtype)
         else:
-            self._scales = BlockScales(k_loop.spec, k_loop.shape, args, tile, self._decoder, held)
+            self._scales = block_scales(k_loop.spec, k_loop.shape, args, tile, self._decoder, held)
 
     def _make_decoder(self, lane: Scalar) -> decoders.Decoder:
         k_loop = self._k_loop
@@ -255,7 +271,6 @@ class _WeightReader:
         return decoder
 
     def open(self, index: Scalar, number: Scalar) -> None:
-        """Turns to stage `index`, which is the tile's stage `number`."""
         k_loop = self._k_loop
         memory = k_loop.memory
         self._stage = self._base + index * memory.layout.operand_bytes + k_loop.panels * k_loop.panel_bytes
@@ -268,7 +283,6 @@ class _WeightReader:
             self._scales.turn_to(number)
 
     def read(self, step: int) -> list[list[Scalar]]:
-        """The MMA's four registers for each strip, at that step into the stage's depth."""
         weights = self._k_loop.spec.b
         if weights.bits == 16:
             return [read_strip(self._stage, weights, self._row + offset, step, 8) for offset in self._offsets]
