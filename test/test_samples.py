@@ -25,7 +25,11 @@ def compare_formats(script, folder):
     return output
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "samples").glob("*.py")))
+# This one downloads a large model, so test_peft.py runs it on a tiny one.
+SAMPLES = sorted({path.stem for path in (ROOT / "samples").glob("*.py")} - {"finetune_lora"})
+
+
+@pytest.mark.parametrize("name", SAMPLES)
 def test_sample(name, tmp_path):
     script = f"samples/{name}.py"
     if name == "expert_parallel_torch":

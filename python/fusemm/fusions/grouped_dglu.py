@@ -17,6 +17,7 @@ from ..formula.values import Value, round_to
 from ..program.call import Call
 from ..program.epilogue import Epilogue, zero
 from ..program.steps import View
+from ..tensor_adapter import get_shape
 from .base import Fusion, Pair, Shape, jax_arguments, stacked_weights
 from .features import supports
 from .gates import GATED, gate_factors, gate_layout
@@ -459,7 +460,7 @@ def grouped_gemm_dswiglu_wrapper_sm100(
     for name in ("dprob_tensor", "amax_tensor"):
         arguments[name] = arguments.pop(f"{name}_buf")
     result = DSWIGLU.wrap(arguments)
-    if result["d_row_tensor"].shape[0] == 0:  # As in cuDNN frontend, for this wrapper alone.
+    if get_shape(result["d_row_tensor"])[0] == 0:  # As in cuDNN frontend, for this wrapper alone.
         result.update(dict.fromkeys(RESULT_SCALES))
     return result
 
