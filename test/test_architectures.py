@@ -30,7 +30,7 @@ TARGETS = [
 ]
 B200 = TARGETS[3]
 EXPECTED = {
-    "PortableGemm": ("mma.sync.aligned.m16n8k16", "ldmatrix", "cp.async.cg"),
+    "PortableGemm": ("mma.sync.aligned.m16n8", "ldmatrix", "cp.async.cg"),
     "HopperGemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg"),
     "BlackwellGemm": (
         "tcgen05.alloc",

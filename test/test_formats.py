@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import product
 from typing import get_args
 
 import numpy as np
@@ -141,8 +142,7 @@ def test_quantize_scales_each_block_by_its_largest_magnitude(lib, name, group_si
     assert q.nbytes == parts["values"].nbytes + parts["scales"].nbytes
 
 
-@pytest.mark.parametrize("name", NAMES[2:])
-@pytest.mark.parametrize("value", [np.inf, np.nan])
+@pytest.mark.parametrize(("name", "value"), [*product(NAMES, [np.nan]), *product(NAMES[2:], [np.inf])])
 def test_a_value_that_is_no_number_spoils_its_block_and_no_other(lib, name, value):
     x = Maker().normal(SHAPE, BF16)
     x[1, 130, 300] = value

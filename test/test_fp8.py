@@ -140,9 +140,11 @@ def test_the_conversion_compiles(tmp_path):
     assert ["st.global.v2" in compiled_ptx(launch, L4, tmp_path) for launch in conversions] == [True, False]
 
 
-def test_the_portable_kernels_compile(tmp_path):
-    for launch in moe_launches(L4):
-        compiled_ptx(launch, L4, tmp_path)
+@pytest.mark.parametrize(("arch", "operands"), [("sm_89", "e4m3.e4m3"), ("sm_86", "bf16.bf16")])
+def test_the_portable_mainloop_multiplies_in_fp8_where_it_can(arch, operands, tmp_path):
+    target = L4._replace(arch=arch)
+    first_gemm = next(filter(gemm_of, moe_launches(target)))
+    assert f"row.col.f32.{operands}" in compiled_ptx(first_gemm, target, tmp_path)
 
 
 def test_an_unknown_precision_is_refused():

@@ -232,12 +232,13 @@ def test_the_input_gradient_decodes_the_weights_on_the_way(where, format_name, o
     np.testing.assert_array_equal(found["x"], wanted["x"])
 
 
+@pytest.mark.parametrize("target", [H100, L4])
 @pytest.mark.parametrize("format_name", ["mxfp4", "nvfp4", "int4", "fp8_block"])
-def test_on_hopper_a_step_expands_no_weight(format_name, tmp_path):
+def test_a_step_expands_no_weight(format_name, target, tmp_path):
     step = adapter_step(*on_frozen(library("torch-cpu"), format_name))
-    launches = launches_of(step, H100)
+    launches = launches_of(step, target)
     assert not any("ExpandRows" in repr(launch.kernel) for launch in launches)
-    turned = [launch for launch in launches if "TurnedWeights" in repr(launch.kernel)]
+    turned = [launch for launch in launches if "Turned" in repr(launch.kernel)]
     assert len(turned) == 2
     if format_name == "mxfp4":
-        assert ".trans" in compiled_ptx(turned[-1], H100, tmp_path)
+        assert ".trans" in compiled_ptx(turned[-1], target, tmp_path)

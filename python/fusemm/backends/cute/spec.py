@@ -59,6 +59,11 @@ class OperandSpec:
         return BITS[self.dtype]
 
     @property
+    def is_turned(self) -> bool:
+        """Whether it is quantised, and stored transposed."""
+        return self.bits < 16 and not self.depth_major
+
+    @property
     def line_depth(self) -> int:
         """The elements in a whole line of a stage."""
         return LINE_BYTES * 8 // self.bits

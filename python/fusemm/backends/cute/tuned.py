@@ -37,7 +37,9 @@ def key(gpu: Facts, step: FusedStep) -> str:
     rungs = [round(2 * math.log2(max(size, 1))) for size in (problem.busy_rows, problem.depth)]
     sizes = (problem.kind, problem.columns, problem.groups, rungs)
     code = (_operand_facts(step.a), _operand_facts(step.b), step.pairing, step.tf32, EpiloguePlan.of(step))
-    return hashlib.sha256(cache.toolchain() + repr((gpu, sizes, code)).encode()).hexdigest()
+    addends = [(_operand_facts(addend.a), _operand_facts(addend.b), addend.side) for addend in step.addends]
+    facts = (gpu, sizes, code, addends, step.spares_memory)
+    return hashlib.sha256(cache.toolchain() + repr(facts).encode()).hexdigest()
 
 
 def _path(gpu: Facts, step: FusedStep) -> Path:

@@ -61,9 +61,13 @@ def rows_sharing_numbers(operand: Operand) -> int:
 
 
 def is_decodable_turned(operand: Operand) -> bool:
-    """The same for weights that are stored transposed, whose lines TMA must be able to bring."""
-    stored = operand.transposed() if not operand.second_half else None
-    if stored is None or stored.values.indirect or not stored.values.vectorizes(COLUMNS) or not is_decodable(stored):
+    """The same for weights that are stored transposed, in lines of whole, aligned pieces."""
+    if operand.second_half or operand.values.indirect:
+        return False
+    stored = operand.transposed()
+    if not (stored.values.vectorizes(COLUMNS) and is_decodable(stored)):
+        return False
+    if byte_size(stored.values.dtype, stored.values.shape[COLUMNS]) % PIECE_BYTES:
         return False
     return rows_sharing_numbers(operand) >= (RUN // 2 if BITS[operand.values.dtype] == 4 else RUN)
 

@@ -89,14 +89,14 @@ class Product(NamedTuple):
         addends = tuple(AddendPlan.of(addend, step) for addend in step.addends)
         return cls(step, plan(a, a_is_cut), plan(b, b_is_cut), two_planes, addends)
 
-    def decoding(self, turned: bool = False) -> "Product | None":
-        """The same with quantised weights read at their stored size, if a decoder can do that beside these tokens.
-
-        With `turned`, that is a decoder for weights that are stored transposed.
-        """
+    def decoding(self) -> "Product | None":
+        """The same with quantised weights read at their stored size, if a decoder can do that beside these tokens."""
         if self.step.problem.kind == "ragged_depth" or self.two_planes or self.a.dtype not in HALF:
             return None
-        weights = (OperandPlan.decoded_turned if turned else OperandPlan.decoded)(self.b.operand)
+        weights = OperandPlan.decoded(self.b.operand)
+        # No cost model has constants for transposed weights, so they are decoded only where memory counts most.
+        if weights is None and self.step.spares_memory and self.step.pairing == "single":
+            weights = OperandPlan.decoded_turned(self.b.operand)
         # An addend's weights take the place of these in a stage, whose lines may be too short for the other major.
         addends = tuple(AddendPlan.of(addend, self.step, depth_major=True) for addend in self.step.addends)
         return self._replace(b=weights, addends=addends) if weights else None

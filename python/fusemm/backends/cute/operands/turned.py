@@ -13,12 +13,12 @@ from ....formats.dtypes import BITS, FP4, U4
 from ....formats.layouts import Position
 from ....formula.record import RUN
 from ..core.arguments import BlockArgs, TileArgs
-from ..core.constants import LINE_BYTES, STEP, STRIP
+from ..core.constants import LINE_BYTES, PIECE_BYTES, STEP, STRIP
 from ..core.kernel import TensorMaps
 from ..core.scheduler import Tile
 from ..isa import convert
 from ..isa import instructions as isa
-from ..isa.dsl import Scalar, Var, least
+from ..isa.dsl import Scalar, Var, least, select
 from ..isa.tma import Box
 from ..spec import PANEL, Blocks, GemmSpec
 from .decoders import INTEGER_OFFSETS, Decoder, as_offset_integers, from_fp4_fields
@@ -36,7 +36,7 @@ def row_in_run(bits: int, eighth: Scalar, mma: int, lower: Scalar) -> Scalar:
 
 
 class TurnedLoader(Loader):
-    """Brings the tile's rows in panels of one line's length."""
+    """Brings the tile's rows by TMA, in panels of one line's length."""
 
     @property
     def tma_bytes(self) -> int:
@@ -59,20 +59,43 @@ class TurnedLoader(Loader):
         return issue
 
 
+class TurnedCopyLoader(Loader):
+    """The same by `cp.async`, for a tile whose rows fill at most one line."""
+
+    def begin(self, args: TileArgs, tile: Tile, first: Scalar, sharing: Sharing) -> Issue:
+        operand = self._operand(args)
+        line_bytes = self.extent * self.spec.bits // 8
+        threads_per_line = line_bytes // PIECE_BYTES
+        thread = isa.thread_index()
+        line = thread >> (threads_per_line.bit_length() - 1)
+        byte = self._stored(first) + (thread & (threads_per_line - 1)) * PIECE_BYTES
+        start = operand.address + Int64(self._batch(args, tile)) * self._stored(operand.group_stride) + Int64(byte)
+        depth_end = select(byte < Int32(self._stored(operand.rows)), tile.depth_end, 0)
+        place = isa.swizzled(thread * PIECE_BYTES, line_bytes)
+
+        def issue(stage: Scalar, depth: Scalar, barrier: Scalar) -> None:
+            for further in range(0, PANEL, self.threads // threads_per_line):
+                own = depth + line + further
+                source = start + Int64(own) * self._stored(operand.line_stride)
+                isa.copy_async(stage + place + further * line_bytes, source, own < depth_end)
+
+        return issue
+
+
 class TurnedDecoder(Decoder):
     """For a warp whose run starts at `row` of the tile. `below` counts the rows of its two MMAs in turn."""
 
-    def __init__(self, dtype: str, token_dtype: str, row: Scalar, lane: Scalar) -> None:
+    def __init__(self, dtype: str, token_dtype: str, row: Scalar, lane: Scalar, line_bytes: int = LINE_BYTES) -> None:
         byte = row * BITS[dtype] >> 3
-        super().__init__(dtype, LINE_BYTES, byte, lane)
+        super().__init__(dtype, line_bytes, byte, lane)
         self.prefers_floats = BITS[dtype] == 8
         if dtype == U4:
             self.pair_dtype = token_dtype
             self.offset, _ = INTEGER_OFFSETS[token_dtype]
 
     def _place(self, row: Scalar, lane: Scalar) -> tuple[Scalar, Scalar]:
-        panel = row >> (LINE_BYTES.bit_length() - 1)
-        return panel * PANEL + lane, row & (LINE_BYTES - 1)
+        panel = row >> (self.line_bytes.bit_length() - 1)
+        return panel * PANEL + lane, row & (self.line_bytes - 1)
 
     def _word(self, piece: int, step: int, further: int) -> Scalar:
         two_steps, odd_step = divmod(step, 2)

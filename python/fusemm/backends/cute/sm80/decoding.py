@@ -7,6 +7,7 @@ are those of `PortableGemm`, and so are the result's bits.
 
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 from ....formats.layouts import ROWS
 from ....formula.record import RUN
@@ -20,8 +21,9 @@ from ..epilogue.plan import LOADS_IN_FLIGHT, Staging
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, Var, as_bits, as_float, loop, select, shared_base, when
 from ..operands.block_scales import block_scales
-from ..operands.decoders import make_decoder
-from ..operands.loaders import CopyLoader, PackedLoader, read_strip
+from ..operands.decoders import Decoder, make_decoder
+from ..operands.dequantizer import Dequantizer
+from ..operands.loaders import CopyLoader, Loader, PackedLoader, read_strip
 from ..operands.passes import begin_pass, make_passes, stages_per_pass
 from ..spec import GemmSpec, TileShape
 from . import mma
@@ -30,9 +32,10 @@ from .config import Config
 _WARPS = 4
 _THREADS = _WARPS * isa.WARP
 _STAGES = 3
+_EIGHTS = range(0, RUN, 8)  # The rows of a warp's weights, by MMA.
 _MOST_TOKEN_BYTES = 8192  # In a stage, unless one line of each token is more. With more, fewer blocks share an SM.
 _RESERVED_BYTES = 1024  # Of an SM's shared memory, for each block.
-_FRAGMENT_BYTES = STRIP * RUN * 4
+FRAGMENT_BYTES = STRIP * RUN * 4
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class DecodingGemm:
     blocks_per_sm: int = 1
 
     Args = TileArgs
+    WeightLoader: ClassVar[type[Loader]] = PackedLoader
 
     @classmethod
     def within(cls, spec: GemmSpec, config: Config, shared_bytes: int) -> "DecodingGemm | None":
@@ -80,7 +84,7 @@ class DecodingGemm:
     @property
     def handover_bytes(self) -> int:
         """For the second sides of two runs. They lie where the stages did, before the epilogue's slots."""
-        return 0 if self.spec.pairing == "single" else 2 * self.shape.m // STRIP * _FRAGMENT_BYTES
+        return 0 if self.spec.pairing == "single" else 2 * self.shape.m // STRIP * FRAGMENT_BYTES
 
     @property
     def shared_bytes(self) -> int:
@@ -109,7 +113,7 @@ class DecodingGemm:
         for tile in scheduler.tiles():
             accumulators = [[Var(0.0) for _ in range(CELLS)] for _ in strip_rows]
             self._accumulate(args, tile, accumulators, own_row)
-            if self.handover_bytes:
+            if shape.pairing != "single":
                 with when(warp >= runs):
                     self._hand_over(accumulators, run)
                 isa.sync_threads(0, _THREADS)
@@ -119,6 +123,11 @@ class DecodingGemm:
                 isa.await_copies(0)
             isa.sync_threads(0, _THREADS)
 
+    def _decoding(self, args: TileArgs, tile: Tile, own_row: Scalar) -> tuple[Decoder, Dequantizer]:
+        spec = self.spec
+        decoder = make_decoder(spec.b, spec.a, self.line_bytes, own_row, isa.lane_index())
+        return decoder, block_scales(spec, self.shape, args, tile, decoder, _EIGHTS)
+
     def _accumulate(self, args: TileArgs, tile: Tile, accumulators: list[list[Var]], own_row: Scalar) -> None:
         spec = self.spec
         shape = self.shape
@@ -126,7 +135,7 @@ class DecodingGemm:
         panel_depth = spec.a.line_depth
         panel_bytes = shape.m * LINE_BYTES
         (loaders,) = make_passes(
-            spec, shape, partial(CopyLoader, threads=_THREADS), partial(PackedLoader, threads=_THREADS)
+            spec, shape, partial(CopyLoader, threads=_THREADS), partial(self.WeightLoader, threads=_THREADS)
         )
         (_, start_tokens), *weights = begin_pass(shape, loaders, args, tile)
 
@@ -139,9 +148,7 @@ class DecodingGemm:
                     start_tokens(stage + panel * panel_bytes, number * shape.depth + panel * panel_depth, None)
             isa.commit_copies()
 
-        decoder = make_decoder(spec.b, spec.a, self.line_bytes, own_row, isa.lane_index())
-        eights = range(0, RUN, 8)
-        scales = block_scales(spec, shape, args, tile, decoder, eights)
+        decoder, scales = self._decoding(args, tile, own_row)
         for number in loop(0, _STAGES - 1):
             request(number, number)
         slot = Var(0)
@@ -156,7 +163,7 @@ class DecodingGemm:
                 panel, step_in_panel = divmod(step, panel_depth // STEP)
                 tokens = stage + panel * panel_bytes
                 a = [read_strip(tokens, spec.a, row, step_in_panel, row_bit=8) for row in range(0, shape.m, STRIP)]
-                b = [scales.weights(below, step, further) for below in eights for further in range(2)]
+                b = [scales.weights(below, step, further) for below in _EIGHTS for further in range(2)]
                 mma.multiply(spec.a.dtype, accumulators, a, b)
             slot.set(select(slot.get() == _STAGES - 1, 0, slot.get() + 1))
         isa.await_copies(0)
@@ -164,7 +171,7 @@ class DecodingGemm:
 
     def _handover_places(self, strip: int, run: Scalar) -> list[Scalar]:
         """Of a lane's cells, four at a time."""
-        first = shared_base() + (2 * strip + run) * _FRAGMENT_BYTES + isa.lane_index() * 16
+        first = shared_base() + (2 * strip + run) * FRAGMENT_BYTES + isa.lane_index() * 16
         return [first + quarter * isa.WARP * 16 for quarter in range(CELLS // 4)]
 
     def _hand_over(self, accumulators: list[list[Var]], run: Scalar) -> None:

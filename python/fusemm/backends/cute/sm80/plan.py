@@ -1,5 +1,6 @@
 """Chooses the portable mainloop's kernel and tile."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ....formats.layouts import ceil_div
@@ -7,11 +8,13 @@ from ....program.steps import FusedStep
 from ....runtime.targets import ARCHITECTURES, Target
 from ..core.order import Order, band, busy_groups, row_tiles, rows_per_group
 from ..epilogue.plan import EpiloguePlan
+from ..operands.copies import rows_sharing_numbers
 from ..operands.product import Chosen, Product
 from ..spec import Choice
 from .config import CONFIGS, Config
 from .decoding import DecodingGemm
 from .kernel import PortableGemm
+from .turned import TurnedGemm
 
 _FIRST_WITH_FP8 = (8, 9)
 # Costs are in the time that one row of a tile takes.
@@ -41,8 +44,11 @@ def _plan(plain: Product, epilogue: EpiloguePlan, config: Config, target: Target
     product = plain.decoding() if config.decodes else plain
     if product is None:
         return None
-    kind = DecodingGemm if config.decodes else PortableGemm
-    kernel = kind.within(product.spec(epilogue), config, target.shared_bytes)
+    spec = product.spec(epilogue)
+    kind = TurnedGemm if spec.b.is_turned else DecodingGemm if config.decodes else PortableGemm
+    kernel = kind.within(spec, config, target.shared_bytes)
+    if isinstance(kernel, TurnedGemm):
+        kernel = replace(kernel, block_rows=rows_sharing_numbers(product.b.operand))
     return Plan(kernel, product) if kernel else None
 
 

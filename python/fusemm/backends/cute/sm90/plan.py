@@ -52,23 +52,16 @@ def _rows_in_one_block(step: FusedStep, config: Config) -> int:
     return math.gcd(FP8_BLOCK, config.tile_n // 2, second_start)
 
 
-def _turned(plain: Product) -> Product | None:
-    """The cost model has no constants for this K-loop, so it runs only where memory counts for more than time."""
-    return plain.decoding(turned=True) if plain.step.spares_memory else None
-
-
 def _plan(plain: Product, epilogue: EpiloguePlan, config: Config, target: Target) -> Plan:
     if not target.clusters_at_once(config.cluster):
         config = replace(config, cluster=1)
     product = plain
     if config.swapped and (decoding := plain.decoding()):
         product = decoding._replace(a=plain.a.beside(decoding.b))
-    turned = _turned(plain) if config.swapped else None
-    product = turned or product
     spec = product.spec(epilogue)
     k_loop: KLoop
-    if turned:
-        k_loop = TurnedWeights(spec, config, block_rows=rows_sharing_numbers(turned.b.operand))
+    if spec.b.is_turned:
+        k_loop = TurnedWeights(spec, config, block_rows=rows_sharing_numbers(product.b.operand))
     elif config.swapped:
         k_loop = RegisterWeights(spec, config, stages_atoms=not product.b.copied and has_usual_atoms(product.b.operand))
     elif spec.a.scales:
@@ -87,7 +80,7 @@ def plans(step: FusedStep, target: Target) -> list[Plan]:
         candidates = (_plan(plain, epilogue, config, target) for config in CONFIGS)
         if legal := [plan for plan in candidates if not plan.k_loop.unsupported_reason()]:
             break
-    spares_memory = plain.must_decode or _turned(plain) is not None
+    spares_memory = plain.must_decode
     return sorted(legal, key=lambda plan: (spares_memory and plan.product.b.copied, plan.cycles()))
 
 

@@ -110,7 +110,7 @@ def passes_of(k_loop: KLoop) -> list[Pass]:
         kind: type[Loader] = TmaLoader
         if operand.gather:
             kind = CopyLoader
-        elif operand.bits < 16 and not operand.depth_major:
+        elif operand.is_turned:
             kind = TurnedLoader
         elif operand.piece_bytes < PIECE_BYTES:
             kind = PackedLoader
