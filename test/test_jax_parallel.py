@@ -16,6 +16,7 @@ from sharded import adapter, assert_same, collectives, mesh_of, quick_compiles, 
 
 import fusemm
 from fusemm.backends.xla import programs
+from fusemm.engine.operation import recording
 from fusemm.jax import exchange
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -86,6 +87,14 @@ def test_adapters_on_a_quantised_pair_are_trained_in_every_round():
     }
     layer = spread(mesh_of(experts=2), lora_scale=0.5, chunks=1, capacity_factor=0.01)
     assert_same(jax.jit(with_gradients(layer))(arrays), on_one_device(arrays, lora_scale=0.5))
+
+
+def test_frozen_experts_get_no_gradient_in_any_round():
+    arrays = case(80)
+    layer = spread(mesh_of(experts=2), chunks=1, capacity_factor=0.01)
+    with recording() as seen:
+        jax.eval_shape(jax.grad(lambda x: layer(**arrays | {"x": x}).sum()), arrays["x"])
+    assert {name for program in seen for name in program.outputs if name.startswith("grad")} == {"grad.x"}
 
 
 def test_no_tokens_leading_axes_and_an_axis_of_vmap():

@@ -79,6 +79,29 @@ def test_vmap_over_a_sharded_batch_gathers_nothing(passes, kind):
     assert_same(compiled(weights, given), gradients(layer)(weights, per_token))
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.checkpoint], ids=["eager", "jit", "remat"])
+def test_frozen_inputs_get_no_gradient(passes, transform):
+    layer, weights, per_token = case("moe", tokens=(15,))
+
+    def loss(w_down):
+        return jnp.square(layer(weights | {"w_down": w_down}, jax.tree.map(jnp.asarray, per_token))).sum()
+
+    found = jax.grad(transform(loss))(weights["w_down"]).block_until_ready()
+    assert passes[-1].outputs == ["grad.w_down"]
+    assert_same(found, gradients(layer)(weights, per_token)[0]["w_down"], 0)
+
+
+def test_mapped_and_sharded_calls_run_with_jit_disabled(passes):
+    x, w = (np.random.default_rng(0).normal(size=shape).astype(F32) for shape in ((2, 8), (4, 8)))
+    sharded = jax.device_put(x, jax.NamedSharding(mesh_of(a=2), jax.P("a")))
+
+    def choose(x):
+        return fusemm.route(fusemm.linear(x, w), 2)
+
+    with jax.disable_jit():
+        np.testing.assert_equal(jax.device_get([choose(sharded), jax.vmap(choose)(x)]), [choose(x)] * 2)
+
+
 def residual_shapes(function, *arguments):
     return sorted(leaf.shape for leaf in jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(function, *arguments)[1])))
 

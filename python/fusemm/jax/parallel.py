@@ -19,7 +19,7 @@ from ..layers.activation import Activation
 from ..layers.api import Adapters, Fp8Copies, check_choices, expert_count, moe
 from ..layers.jax_vjp import SMALL_RESIDUALS
 from . import exchange
-from .rounds import open_sum, usual_sum
+from .rounds import joined, open_sum, usual_sum
 
 RECEIVED_TOKENS = "fusemm_received_tokens"  # What `remat` policies know them by.
 
@@ -47,17 +47,13 @@ def _is_quantized(weight: Any) -> bool:
     return isinstance(weight, QuantizedTensor)
 
 
-def _whichever_is_given(plain: Array | None, quantized: QuantizedTensor | None) -> Any:
-    return quantized if plain is None else plain
-
-
 def _one_round(
     axis_name: Hashable, slots: int, settings: dict[str, Any], number: Any, trained: Any, constant: Any
 ) -> jax.Array:
     """What the experts make of the tokens that travel in that round, in float32."""
     x, expert_weights, plain = trained
     expert_ids, queues, quantized = constant
-    experts = jax.tree.map(_whichever_is_given, plain, quantized, is_leaf=lambda weight: weight is None)
+    experts = joined(plain, quantized)
     round = exchange.make_round(queues, number, slots)
     first_expert = jax.lax.axis_index(axis_name) * expert_count(experts["w_up"])
     rows = checkpoint_name(exchange.send(axis_name, settings["precision"] == "fp8", x, round), RECEIVED_TOKENS)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 Term = Callable[[Any, Any, Any], jax.Array]  # From its number, the trained arrays, and the constant ones.
 
@@ -26,19 +27,30 @@ def open_sum(term: Term, usual: int, count: jax.Array, trained: Any, constant: A
     return _add_further_terms(term, usual, count, trained, constant, usual_sum(term, usual, trained, constant))
 
 
-def _forward(term: Term, usual: int, count: jax.Array, trained: Any, constant: Any) -> tuple[jax.Array, Any]:
-    total, pullback = jax.vjp(lambda trained: usual_sum(term, usual, trained, constant), trained)
-    return _add_further_terms(term, usual, count, trained, constant, total), (pullback, count, trained, constant)
+def joined(first: Any, second: Any) -> Any:
+    """Two pytrees as one. Each has None where the other has something."""
+    return jax.tree.map(lambda one, other: other if one is None else one, first, second, is_leaf=lambda x: x is None)
+
+
+def _forward(term: Term, usual: int, *primals: Any) -> tuple[jax.Array, Any]:
+    count, trained, constant = jax.tree.map(lambda primal: primal.value, primals)
+    # A frozen weight must get no gradient, or the loop of the backward pass would carry one.
+    moved = jax.tree.map(lambda primal: primal.value if primal.perturbed else None, primals[1])
+    still = jax.tree.map(lambda primal: None if primal.perturbed else primal.value, primals[1])
+    total, pullback = jax.vjp(lambda moved: usual_sum(term, usual, joined(moved, still), constant), moved)
+    return _add_further_terms(term, usual, count, trained, constant, total), (pullback, count, moved, still, constant)
 
 
 def _backward(term: Term, usual: int, kept: Any, grad: jax.Array) -> tuple[None, Any, None]:
-    usual_pullback, count, trained, constant = kept
+    usual_pullback, count, moved, still, constant = kept
+    if isinstance(grad, SymbolicZero):
+        return None, None, None
 
     def add_gradients(number: jax.Array, gradients: Any) -> Any:
-        _, pullback = jax.vjp(lambda trained: term(number, trained, constant), trained)
+        _, pullback = jax.vjp(lambda moved: term(number, joined(moved, still), constant), moved)
         return jax.tree.map(jnp.add, gradients, *pullback(grad))
 
     return None, jax.lax.fori_loop(usual, count, add_gradients, *usual_pullback(grad)), None
 
 
-open_sum.defvjp(_forward, _backward)
+open_sum.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -25,6 +25,7 @@ class JaxPass(NamedTuple):
         options: The call's options.
         inputs: The names of the arrays that the call was given, the parts of quantised weights among them.
         save: Whether a forward pass also returns what the backward pass needs.
+        trained: The inputs whose gradients will then be wanted. It only says which kernels to compile early.
         wanted: The inputs whose gradients a backward pass returns.
         portable: Whether what is saved means the same however it is sharded. XLA may share the two passes out
             differently, so rows that a device sorted by expert are of no use. The backward pass makes what is missing.
@@ -35,6 +36,7 @@ class JaxPass(NamedTuple):
     options: Options
     inputs: tuple[str, ...]
     save: bool = False
+    trained: tuple[str, ...] = ()
     wanted: tuple[str, ...] = ()
     portable: bool = False
     on_explicit_mesh: bool = False
@@ -60,7 +62,7 @@ class JaxPass(NamedTuple):
 
     def _forward(self, arrays: Arrays, token_shape: Shape) -> Arrays:
         keeps_pre = self.save and not (self.portable and self._has_experts(arrays))
-        results = self.layer.run_forward(arrays, self.options, keeps_pre)
+        results = self.layer.run_forward(arrays | {"trained": self.trained}, self.options, keeps_pre)
         if not self.portable:
             return results
         return {"y": results["y"]} | ({"pre": self._by_half(results["pre"], token_shape)} if "pre" in results else {})

@@ -1,19 +1,17 @@
-"""Hands the layers to JAX. A pass is a primitive, with rules for derivatives, for `vmap` and for several devices.
-
-Every gradient is traced; XLA drops the launches whose results are not used.
-"""
+"""Hands the layers to JAX. A pass is a primitive, with rules for derivatives, for `vmap` and for several devices."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
 from ..backends.xla import partitioning
 from ..backends.xla.manual_axes import varying_like
@@ -58,8 +56,9 @@ def _bind(whole: JaxPass, arrays: Arrays) -> Arrays:
 
 def _evaluate(*arrays: Any, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]) -> list[Any]:
     given = [jnp.asarray(array) for array in arrays]
-    run = whole.run if all(map(is_plain, given)) else partial(_bind_in_jit, whole)
-    return flat(run, names, outputs)(*given)
+    if all(map(is_plain, given)):
+        return flat(whole.run, names, outputs)(*given)
+    return xla.apply_primitive(_pass, *given, whole=whole, names=names, outputs=outputs)
 
 
 def _result_types(*types: Any, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]) -> list[Any]:
@@ -73,7 +72,6 @@ def _lower(context: Any, *operands: Any, whole: JaxPass, names: tuple[str, ...],
     return partitioning.lower(context, flat(run, names, outputs), operands)
 
 
-_bind_in_jit = jax.jit(_bind, static_argnums=0)
 _run_on_explicit_mesh = jax.jit(partial(jax_explicit.run_on_mesh, _apply), static_argnums=0)
 _pass.def_impl(_evaluate)
 _pass.def_abstract_eval(_result_types)
@@ -93,24 +91,33 @@ def _is_automatic(arrays: Arrays) -> bool:
     return mesh.size > 1 and bool(mesh.auto_axes) and not mesh.manual_axes
 
 
-def _forward(whole: JaxPass, arrays: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
-    saved = _bind(whole._replace(save=True), arrays)
+class _Kept(NamedTuple):
+    """For the backward pass."""
+
+    trained: Arrays  # The inputs that get a gradient.
+    others: Arrays  # The other inputs, and what the forward pass saved.
+
+
+def _forward(whole: JaxPass, primals: Mapping[str, CustomVJPPrimal]) -> tuple[Arrays, _Kept]:
+    arrays = {name: primal.value for name, primal in primals.items()}
+    trained = tuple(name for name in whole.layer.trainable(whole.options) if name in arrays and primals[name].perturbed)
+    saved = _bind(whole._replace(save=True, trained=trained), arrays)
     result = {"y": saved.pop("y")}
-    named = {
-        name: checkpoint_name(x, PRE_ACTIVATION if name == "pre" else SMALL_RESIDUALS) for name, x in saved.items()
-    }
-    return result, (arrays, named)
+    others = {name: array for name, array in arrays.items() if name not in trained}
+    for name, array in saved.items():
+        others[name] = checkpoint_name(array, PRE_ACTIVATION if name == "pre" else SMALL_RESIDUALS)
+    return result, _Kept({name: arrays[name] for name in trained}, others)
 
 
-def _backward(whole: JaxPass, kept: tuple[Arrays, Arrays], grad: Arrays) -> tuple[Arrays]:
-    arrays, saved = kept
-    wanted = tuple(name for name in whole.layer.trainable(whole.options) if name in arrays)
-    backward = whole._replace(wanted=wanted)
-    gradients = _bind(backward, {**arrays, **saved, "grad": grad["y"]})
-    return ({name: gradients.get(gradient_name(name)) for name in arrays},)
+def _backward(whole: JaxPass, kept: _Kept, grad: Arrays) -> tuple[Arrays]:
+    wanted = tuple(name for name in whole.layer.trainable(whole.options) if name in kept.trained)
+    gradients = {}
+    if wanted and not isinstance(grad["y"], SymbolicZero):
+        gradients = _bind(whole._replace(wanted=wanted), {**kept.trained, **kept.others, "grad": grad["y"]})
+    return ({name: gradients.get(gradient_name(name)) for name in whole.inputs},)
 
 
-_with_gradients.defvjp(_forward, _backward)
+_with_gradients.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _differentiate(

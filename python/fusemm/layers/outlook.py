@@ -25,8 +25,9 @@ class LayerOutlook(Outlook):
             return []
         options = described["options"]
         trainable = [name for name in described if name in self._layer.trainable(options)]
-        # In JAX, and in a graph of torch's, no array says whether it needs a gradient.
-        wanted = tuple([name for name in trainable if name in tracked] or trainable)
+        # No array says whether it needs a gradient in JAX, whose passes name them, or in a graph of torch's.
+        trained = described.get("trained", tracked)
+        wanted = tuple([name for name in trainable if name in trained] or trainable)
         arguments = {name: value for name, value in described.items() if name != "save"}
         for name in program.outputs:
             buffer = program.allocations[name]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
 from . import partitioning
 from .derivatives import no_derivative
@@ -77,11 +77,6 @@ def by_rows(function: Callable[[Arrays, Any], Arrays], settings: Hashable, rows:
     return call._replace(outputs=outputs).bind(arrays)
 
 
-@partial(jax.jit, static_argnames="call")
-def _evaluate(*arrays: Any, call: _Call) -> list[Any]:
-    return _rowwise.bind(*arrays, call=call)
-
-
 def _result_types(*types: Any, call: _Call) -> list[Any]:
     return result_types(call.flat(call.by_types), types)
 
@@ -126,7 +121,7 @@ def _refuse_derivative(primals: Sequence[Any], tangents: Sequence[Any], *, call:
     raise ValueError(no_derivative(moved))
 
 
-_rowwise.def_impl(_evaluate)
+_rowwise.def_impl(partial(xla.apply_primitive, _rowwise))
 _rowwise.def_abstract_eval(_result_types)
 mlir.register_lowering(_rowwise, _lower)
 batching.primitive_batchers[_rowwise] = _map
