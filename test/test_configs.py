@@ -28,6 +28,7 @@ from fusemm.runtime import device
 from fusemm.runtime.targets import Target
 from fusemm.tools import tuning
 from fusemm.tools.forcing import forcing
+from fusemm.tools.synthetic import views_of
 
 H100, GPU = Target("sm_90a", 132), device.Facts("NVIDIA H100", (9, 0), 132)
 SWAPPED = [option for option in config.CONFIGS if option.swapped]
@@ -173,6 +174,37 @@ def test_what_was_tuned_serves_similar_sizes_on_that_gpu_and_damage_is_a_miss(fo
     for damaged in ("", "[1]", json.dumps([[100, *fields[1:]], [4, True]]), json.dumps([fields, [0, True]])):
         path.write_text(damaged)
         assert tuned.lookup(GPU, product(4096)) is None
+
+
+def adapter(width, depth):
+    return np.ones((16, depth), oracle.BF16), np.ones((width, 16), oracle.BF16)
+
+
+@pytest.mark.parametrize(
+    ("packing", "options", "count"),
+    [
+        (None, {"lora": adapter(128, 2048)}, 2),
+        ("mxfp4", {"lora": adapter(128, 2048)}, 2),
+        ("nvfp4", {"lora": adapter(128, 2048), "precision": "fp8"}, 3),
+        (None, {"batch_invariant": False}, 1),
+    ],
+)
+def test_tuning_times_the_products_that_a_call_launches(folder, packing, options, count):
+    x, w = np.ones((300, 2048), oracle.BF16), np.ones((128, 2048), oracle.BF16)
+    with operation.recording() as programs:
+        fusemm.linear(x, fusemm.quantize(w, packing) if packing else w, **options)
+    steps = tuning.products_of(programs[-1], H100)
+    for step in steps:
+        choice = tuning.legal_choices(step, H100)[-1]._replace(order=Order(6, True))
+        tuned.record(GPU, step, choice)
+        alone = tuning.lower(step, H100, choice)
+        made_up = {view.buffer for view in views_of(step)}
+        assert not made_up & set(alone.scratch)
+        assert set(alone.launches[-1].buffers.values()) <= made_up | set(alone.scratch)
+    lowering = Lowering(programs[-1].steps, H100, prefer=lambda step: tuned.lookup(GPU, step))
+    bands = [launch.args.order.band for launch in lowering.launches if getattr(launch.args, "a", None)]
+    assert bands == [6] * count and len(steps) == count
+    assert "lora" not in options or max(lowering.scratch.values()) < w.nbytes
 
 
 @pytest.mark.gpu

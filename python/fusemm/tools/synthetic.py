@@ -53,6 +53,7 @@ def _bytes_spanned(view: View, groups: int) -> int:
 
 def views_of(step: FusedStep) -> list[View]:
     operands = [operand for operand in (step.a, step.b, step.b and step.b.second_half) if operand]
+    operands += [operand for addend in step.addends for operand in (addend.a, addend.b)]
     return [*step.views.values(), *(view for operand in operands for view in operand.parts.values())]
 
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeGuard
 
 from ..backends.cute import compiler, tuned
 from ..backends.cute.core.order import Order
@@ -23,6 +22,7 @@ logger = logging.getLogger("fusemm")
 Measure = Callable[[Iterable[Choice], int], dict[Choice, float]]  # Milliseconds, from that many rounds.
 _BANDS = (2, 4, 8, 16, 32)
 _STAGE_COUNTS = (3, 4, 6)
+_LEAST_DEPTH = 16  # Of one MMA. An empty product is lowered as a shallower one.
 _WORTHWHILE = 0.99  # A smaller gain is within the noise of timing.
 
 
@@ -32,7 +32,10 @@ def lower(step: FusedStep, target: Target, choice: Choice | None = None) -> Lowe
 
 def legal_choices(step: FusedStep, target: Target) -> list[Choice]:
     """Each config that can run the step, in its usual order. The default comes first."""
-    return [Choice(plan.k_loop.config, plan.order) for plan in plans(step, target)]
+    legal = plans(step, target)
+    if step.spares_memory and not legal[0].product.b.copied:
+        legal = [plan for plan in legal if not plan.product.b.copied]
+    return [Choice(plan.k_loop.config, plan.order) for plan in legal]
 
 
 def search(choices: Sequence[Choice], measure: Measure) -> Choice:
@@ -59,16 +62,27 @@ def measure_on(synthetic: SyntheticGemm, target: Target) -> Measure:
     return measure
 
 
-def _is_tunable(step: object) -> TypeGuard[FusedStep]:
-    if not isinstance(step, FusedStep) or not step.a or step.problem.is_empty:
-        return False
-    return all(min(view.strides) >= 0 for view in views_of(step))
+def _is_tunable(step: FusedStep) -> bool:
+    return step.problem.depth >= _LEAST_DEPTH and all(min(view.strides) >= 0 for view in views_of(step))
 
 
-def _untuned_products(programs: Iterable[Program], gpu: device.Facts) -> list[FusedStep]:
+def products_of(program: Program, target: Target) -> list[FusedStep]:
+    """As a lowering asks for their choices: with addends merged, and depths split. Each can be lowered alone."""
+    asked: list[FusedStep] = []
+    Lowering(program.steps, target, prefer=asked.append)
+
+    def alone(step: FusedStep) -> FusedStep:
+        # Its result may be scratch, whose name the next lowering would give out again.
+        views = {name: replace(view, buffer=f"tuned.{view.buffer}") for name, view in step.views.items()}
+        return replace(step, views=views, is_addend=False, batch_invariant=True)
+
+    return [alone(step) for step in asked if _is_tunable(step)]
+
+
+def _untuned_products(programs: Iterable[Program], gpu: device.Facts, target: Target) -> list[FusedStep]:
     """One for each tuning key that has no record yet."""
     distinct = {id(program): program for program in programs}.values()
-    products = [step for program in distinct for step in program.steps if _is_tunable(step)]
+    products = [step for program in distinct for step in products_of(program, target)]
     by_key = {tuned.key(gpu, step): step for step in products}
     return [step for step in by_key.values() if not tuned.lookup(gpu, step)]
 
@@ -88,7 +102,7 @@ def tuning() -> Iterator[None]:
     if target.mainloop != HOPPER:
         logger.warning("nothing was tuned: only the Hopper mainloop has choices to search")
         return
-    work = [(step, legal_choices(step, target)) for step in _untuned_products(programs, gpu)]
+    work = [(step, legal_choices(step, target)) for step in _untuned_products(programs, gpu, target)]
     lowerings = [lower(step, target, choice) for step, choices in work for choice in choices]
     compiler.functions([launch for lowering in lowerings for launch in lowering.launches], target.arch)
     for step, choices in work:
