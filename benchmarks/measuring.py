@@ -60,6 +60,7 @@ def _try_warming(what: str, action: Callable[[], Any]) -> Any:
 
 def _warm_one(name: str, w: Workload) -> None:
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # So that JAX gives memory back to the other processes.
+    os.environ["FUSEMM_COMPILE_JOBS"] = "1"  # They already fill the cores.
     contest = _try_warming(f"{name} {w.name}", lambda: _set_up(name, replace(w)))
     if contest:
         rivals = [contest.ours] if name.startswith("jax") else list(contest.entrants)  # XLA tunes on an idle GPU.

@@ -111,7 +111,7 @@ def test_a_long_wait_is_explained_once_and_a_short_one_never(monkeypatch, caplog
 
     monkeypatch.setattr(compiling, "_last_notice", -np.inf)
     monkeypatch.setattr(compiling, "_SILENT_SECONDS", PATIENCE)
-    with caplog.at_level(logging.WARNING, "fusemm"):
+    with caplog.at_level(logging.WARNING, "fusemm.compiling"):
         assert compiling.fetch_all([Job("quick", bytes, 0)], "sm_90a") == [b""] and not caplog.messages
         monkeypatch.setattr(compiling, "_SILENT_SECONDS", 0)
         compiling.fetch_all([Job("slow", until_explained, 0), Job("other", bytes, 0)], "sm_90a")
@@ -146,6 +146,12 @@ def test_the_longest_kernel_begins_first_and_a_later_one_cannot_fail_the_call(mo
     assert begun == ["later", "own"]
     with pytest.raises(RuntimeError, match="does not compile"):
         compiling.fetch_all([Job("later", later_build, 9)], "sm_90a")
+
+
+def test_no_fault_in_foreseeing_or_in_pickling_fails_the_call(monkeypatch):
+    monkeypatch.setenv(compiling.SETTING, "4")
+    jobs = [Job(name, lambda name=name: name.encode(), 9) for name in "ab"]
+    assert compiling.fetch_all(jobs, "sm_90a", later=lambda: {}["missing"]) == [b"a", b"b"]
 
 
 class Compiles:
@@ -227,6 +233,12 @@ def test_jax_begins_its_backward_pass_too(compiles):
     lowered(jax.grad(lambda *arrays: routed_moe(*arrays).sum(), (0, 1, 2, 3)), 512)
     assert len(products(compiles.now) - compiles.later) == 1  # The forward pass's first, which now saves.
     assert len(products(compiles.later)) == 4
+
+
+def test_jax_begins_no_product_for_a_frozen_weight(compiles):
+    lowered(jax.grad(lambda *arrays: routed_moe(*arrays).sum()), 512)
+    assert products(compiles.later) and products(compiles.later) < set(compiles.now)
+    assert not any("ragged_depth" in description for description in compiles.now)
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])

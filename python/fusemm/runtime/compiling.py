@@ -7,7 +7,6 @@ never idle, and compiles whatever a worker did not, for whichever reason.
 import logging
 import math
 import os
-import pickle
 import sys
 import threading
 import time
@@ -19,6 +18,7 @@ from . import cache, worker
 from .worker import Job
 
 logger = logging.getLogger("fusemm")
+_notices = logging.getLogger("fusemm.compiling")  # Apart, so that they can be hidden without the other warnings.
 
 SETTING = "FUSEMM_COMPILE_JOBS"
 _MOST_PROCESSES = 16  # By default.
@@ -53,7 +53,7 @@ def _hand_out(jobs: Mapping[Path, Job], arch: str, at_once: int) -> None:
         return
     try:
         process = worker.start(jobs, arch, at_once)
-    except (OSError, pickle.PicklingError) as error:
+    except Exception as error:  # Pickling fails with errors of many types.
         logger.warning("kernels are compiled one after another, since no process could be started: %s", error)
         return
     for job in jobs.values():
@@ -74,7 +74,7 @@ def _explaining(count: int) -> Iterator[None]:
         if time.monotonic() - _last_notice > _SECONDS_BETWEEN_NOTICES:
             _last_notice = time.monotonic()
             kernels = "a GPU kernel" if count == 1 else f"{count} GPU kernels"
-            logger.warning("fusemm is compiling %s. Later runs load them from %s", kernels, cache.directory())
+            _notices.warning("fusemm is compiling %s. Later runs load them from %s", kernels, cache.directory())
 
     timer = threading.Timer(_SILENT_SECONDS, explain)
     timer.start()
@@ -87,7 +87,7 @@ def _explaining(count: int) -> Iterator[None]:
 def _unbuilt(later: Callable[[], Iterable[Job]]) -> dict[Path, Job]:
     try:
         foreseen = _longest_first(later())
-    except (ValueError, RuntimeError):  # It is for the later call to refuse, if it ever comes.
+    except Exception:  # It is for the later call to refuse, if it ever comes.
         return {}
     return {path: job for path, job in foreseen.items() if path not in _handed_out and not path.exists()}
 
