@@ -14,7 +14,7 @@ from test_layers import build, cotangent, expected, in_torch, ours, results
 from test_limits import H100, L4
 
 import fusemm
-from fusemm.layers.fp8 import fp8_copy
+from fusemm import fp8_copy
 from fusemm.tools.precompile import launches_of
 
 
@@ -110,11 +110,18 @@ def test_the_quantiser_compiles(shape, target, tmp_path):
     assert ("st.global.v2" in compiled_ptx(launch, target, tmp_path)) == (target == H100)
 
 
+def test_torch_loads_a_saved_copy_with_its_defaults(tmp_path):
+    copy = fp8_copy(torch.randn(8, 16))
+    torch.save(copy, tmp_path / "copy.pt")
+    assert torch.equal(fusemm.dequantize(torch.load(tmp_path / "copy.pt").transposed), fusemm.dequantize(copy.weight).T)
+
+
 def test_wrong_copies_are_refused():
     w = np.ones((8, 16), BF16)
     copy = fp8_copy(w)
     for arguments, message in [
         ({"fp8_copies": {"w": copy}, "precision": None}, "fp8_copies needs precision='fp8'"),
+        ({"w": copy}, "w is a result of fp8_copy"),
         ({"fp8_copies": copy}, "fp8_copies must map names"),
         ({"fp8_copies": {"w_up": copy}}, "fp8_copies names 'w_up'"),
         ({"fp8_copies": {"w": copy}, "w": copy.weight}, "fp8_copies names 'w'"),

@@ -18,6 +18,15 @@ def _unflatten(cls: Any, context: Context, leaves: Any) -> Any:
     return cls.from_stored(encoding, dict(zip(names, leaves, strict=True)))
 
 
+def register_tuple_with_torch(kind: type) -> None:
+    """For a named tuple of such tensors: `torch.load` opens it, and an exported program that takes it can be saved."""
+    import torch
+    from torch.utils import _pytree
+
+    torch.serialization.add_safe_globals([kind])
+    _pytree._register_namedtuple(kind, serialized_type_name=f"fusemm.{kind.__name__}")
+
+
 def register_with_jax(cls: Any) -> None:
     """Lets the class cross `jit`, `vmap`, `scan`, `device_put` and the like."""
     import jax

@@ -75,7 +75,8 @@ def with_batch_invariance(options: Options, batch_invariant: bool) -> Options:
 
 def with_adapters(options: Options, lora_scale: float, inputs: dict[str, Array], **adapters: Adapters) -> Options:
     """`options` with the scale. The matrices of `adapters`, which go by their arguments' names, join `inputs`."""
-    if isinstance(lora_scale, bool) or not isinstance(lora_scale, Real) or not math.isfinite(lora_scale):
+    is_number = isinstance(lora_scale, Real) and not isinstance(lora_scale, bool)
+    if not (is_number and abs(lora_scale) < math.inf):  # torch.compile cannot trace `math.isfinite` of a symbol.
         raise ValueError(f"lora_scale must be a finite Python number, got {lora_scale!r}")
     for argument, given in adapters.items():
         if given is not None:
@@ -116,6 +117,8 @@ def _split_pair(
     layer: Layer, name: str, arrays: dict[str, Array], accumulate_grads: Mapping[str, Array] | None
 ) -> Mapping[str, Array] | None:
     """Gives gate and up a name each among `arrays`. Returns `accumulate_grads` with the same done to their buffers."""
+    if isinstance(arrays[name], Fp8Copy):
+        raise ValueError(f"{name} is a result of fp8_copy: pass that in fp8_copies, or its .weight here")
     if not layer.inputs[name].may_be_pair:
         raise ValueError(f"{name} must be one array; only the first projection may be a pair (gate, up)")
     if len(arrays[name]) != 2 or any(half is None for half in arrays[name]):

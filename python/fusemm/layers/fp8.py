@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from .._optional import when_imported
 from .._typing import Array
 from ..engine.operation import Operation
-from ..formats import arrays
+from ..formats import arrays, trees
 from ..formats.dtypes import E4M3, F32, WIDE
 from ..formats.format import Encoding
 from ..formats.tensor import QuantizedTensor
@@ -29,6 +30,9 @@ class Fp8Copy(NamedTuple):
     transposed: QuantizedTensor
 
 
+when_imported("torch", lambda: trees.register_tuple_with_torch(Fp8Copy))
+
+
 @Operation
 def _fp8_copy(call: Call) -> None:
     shape = call.array("w", WIDE).shape
@@ -46,7 +50,8 @@ def _fp8_copy(call: Call) -> None:
 def fp8_copy(w: Array) -> Fp8Copy:
     """Quantises a weight once, in one pass, for the layers' `fp8_copies`. Results are the same as without it.
 
-    The copy does not follow the weight: make a new one after each step of the optimiser.
+    The copy does not follow the weight: make a new one after each step of the optimiser. Under autocast, copy the
+    weight in autocast's dtype to get the same bits.
 
     Args:
         w: `(N, K)` or `(E, N, K)` in bf16, fp16 or float32, as it is given to the layer.
