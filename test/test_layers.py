@@ -286,7 +286,7 @@ def test_fp16_moe_keeps_the_range_of_the_plain_formula(framework, up, down, weig
 
 def test_the_signatures_in_the_docs_are_the_real_ones():
     text = (ROOT / "docs/layers.md").read_text()
-    shown = re.findall(r"fusemm\.([\w.]*(?:linear|mlp|moe|grouped_mm|ragged_dot))\(([^)]*)\)", text)
+    shown = re.findall(r"(?<!= )fusemm\.([\w.]*(?:linear|mlp|moe|grouped_mm|ragged_dot))\(([^)]*)\)", text)
     assert len(shown) == 5
     for path, listed in shown:
         real = inspect.signature(attrgetter(path)(fusemm)).parameters.values()
