@@ -41,10 +41,24 @@ def rounded(w):
     return fusemm.dequantize(fusemm.quantize(w, "mxfp8"))
 
 
+OWN_GATE = fusemm.Activation.from_formula(lambda gate, up: fusemm.formula.tanh(gate) * up)
+
+
+def routed_block(x, router, w_up, w_down, a, b):
+    """The router and most of the layers' options at once."""
+    weights, ids = fusemm.route(fusemm.linear(x, router), 2, bias=router[:, 0].detach())
+    copies = {"w_down": fusemm.fp8_copy(w_down)}
+    options = {"activation": OWN_GATE, "lora_up": (None, (a, b)), "lora_scale": 0.5, "fp8_copies": copies}
+    return fusemm.moe(x, w_up.chunk(2, 1), w_down, ids, weights, precision="fp8", **options)
+
+
 def example(name, where):
     """A function of tensors, and its arguments."""
     if name in ("linear", "mlp", "moe"):
         return lambda *tensors: getattr(fusemm, name)(*tensors), layer_inputs(where, name)
+    if name == "block":
+        x, w_up, w_down, *_ = layer_inputs(where, "moe")
+        return routed_block, [x, *(part.clone() for part in (x[:5], w_up, w_down, w_up[:, :4], w_down[..., :4]))]
     if name == "wrapper":
         arrays = cases.dense("gemm_swiglu", "bf16", m=8, n=64, k=32)[1]
         return swiglu, [library(f"torch-{where}").array(x) for x in arrays.values()]
@@ -54,8 +68,8 @@ def example(name, where):
     return (squared, [x]) if name == "kernel" else (pulled, [x, x[:, :1].contiguous()])
 
 
-every_entry = pytest.mark.parametrize("name", ["linear", "moe", "wrapper", "quantize", "kernel", "pull"])
-differentiable = pytest.mark.parametrize("name", ["linear", "moe", "kernel", "pull"])
+every_entry = pytest.mark.parametrize("name", ["linear", "moe", "block", "wrapper", "quantize", "kernel", "pull"])
+differentiable = pytest.mark.parametrize("name", ["linear", "moe", "block", "kernel", "pull"])
 
 
 class Module(torch.nn.Module):
@@ -165,6 +179,13 @@ def test_flops_are_counted_forward_and_backward(where, name, forward):
         with FlopCounterMode(display=False) as counter:
             function(*(x.requires_grad_(x.is_floating_point()) for x in tensors)).sum().backward()
         assert counter.get_total_flops() == 3 * forward
+
+
+def test_the_router_and_the_modules_run_under_the_flop_counter(where):
+    block = fusemm.torch.MoE(32, 16, 4, 2, device=where)
+    with FlopCounterMode(display=False) as counter:
+        block(torch.ones(8, 32, device=where, requires_grad=True)).sum().backward()
+    assert counter.get_total_flops() == 3 * (2 * 8 * 32 * 4 + 2 * 16 * 32 * 48)
 
 
 def test_quantize_compiles_in_one_graph(where):

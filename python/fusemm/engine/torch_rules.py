@@ -90,6 +90,8 @@ def _flops(step: FusedStep) -> int:
 
 def _introduce_to_flop_counters(operator: Operator) -> None:
     """A counter copies torch's formulas when it is made, which may be before the first call has loaded ours."""
+    if operator not in flop_counter.flop_registry:  # It multiplies no matrices.
+        return
     for mode in _get_current_dispatch_mode_stack():
         counter = getattr(mode, "counter", None)
         if isinstance(counter, flop_counter.FlopCounterMode):
