@@ -117,6 +117,19 @@ def test_compiled_and_exported(where):
     assert torch.equal(compiled(x), module(x))
 
 
+TRAINED = torch.nn.Parameter(torch.tensor(2.0))
+
+
+def test_a_constant_that_is_being_trained_is_not_frozen_in_silence():
+    x, capped_relu = 3 * torch.eye(2), Activation("relu", limit=TRAINED)
+    with pytest.raises(ValueError, match="activation's limit requires grad"):
+        fusemm.linear(x, x, activation=capped_relu)
+    with torch.no_grad():
+        assert fusemm.linear(x, x, activation=capped_relu).tolist() == [[2, 0], [0, 2]]
+    with pytest.warns(UserWarning, match="keeps the present value of a tensor that requires grad"):
+        fusemm.formula.exp(TRAINED)
+
+
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
@@ -124,6 +137,7 @@ def test_compiled_and_exported(where):
         (lambda: Activation.from_formula(lambda x: (x, x)), ValueError, "must return one value"),
         (lambda: Activation.from_formula("silu"), ValueError, "must be callable"),
         (lambda: Activation.from_formula(lambda x: x if x > 0 else -x), TypeError, "cannot branch"),
+        (lambda: Activation.from_formula(lambda x: x * TRAINED), ValueError, "uses a tensor that requires grad"),
         (lambda: Activation(capped.name, limit=2), ValueError, "has its constants in it"),
         (lambda: fusemm.linear(np.eye(2), np.eye(2), activation=np.tanh), ValueError, "from_formula"),
     ],

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeAlias
@@ -211,6 +212,10 @@ def _is_negative_zero(operand: Operand) -> bool:
     return isinstance(operand, float) and operand == 0 and math.copysign(1, operand) < 0
 
 
+class FrozenTensorWarning(UserWarning):
+    """A formula has taken a tensor that is being trained for a constant."""
+
+
 def _python_number(operand: Any) -> float:
     is_single = math.prod(getattr(operand, "shape", ())) == 1
     is_complex = isinstance(operand, numbers.Complex) and not isinstance(operand, numbers.Real)
@@ -219,6 +224,9 @@ def _python_number(operand: Any) -> float:
             f"a formula computes with its parameters and with real numbers, not with a {type(operand).__name__}. "
             "Pass an array as a parameter, take a pair apart first, and return a reduction as it is"
         )
+    if getattr(operand, "requires_grad", False):
+        message = "a formula keeps the present value of a tensor that requires grad, and gives it no gradient"
+        warnings.warn(FrozenTensorWarning(message), stacklevel=2)
     return float(operand.item() if hasattr(operand, "item") else operand)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast, get_args
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, cast, get_args
 from .._typing import ActivationName
 from ..formula import activations, spelling
 from ..formula.activations import Curve
-from ..formula.values import Value, as_value, maximum, minimum, where
+from ..formula.values import FrozenTensorWarning, Value, as_value, maximum, minimum, where
 from ..program.epilogue import Epilogue
 
 NAMES: tuple[ActivationName, ...] = get_args(ActivationName)
@@ -92,7 +93,8 @@ class Activation:
                 Parameters with defaults keep them.
 
         Raises:
-            ValueError: If it takes another number of values, or returns anything but one.
+            ValueError: If it takes another number of values, returns anything but one, or uses a tensor that
+                requires grad.
             TypeError: Naming what it does that a formula cannot.
 
         Example:
@@ -106,7 +108,7 @@ class Activation:
         if count not in (1, 2):
             raise ValueError(f"function must take x, or gate and up; it takes {count} arguments")
         arguments = spelling.arguments(count)
-        result = function(*arguments)
+        result = _traced(function, arguments)
         if not isinstance(result, Value):
             raise ValueError(f"function must return one value, computed from its arguments; got {result!r}")
         return cls(cast(ActivationName, spelling.spell(result, arguments)))
@@ -116,10 +118,25 @@ class Activation:
         """The limit, alpha and offset that it runs with."""
         usual = _GPT_OSS if self.name == "gpt_oss" else NEUTRAL
         return Constants(
-            usual.limit if self.limit is None else float(self.limit),
-            usual.alpha if self.alpha is None else float(self.alpha),
-            usual.offset if self.offset is None else float(self.offset),
+            usual.limit if self.limit is None else _number("limit", self.limit),
+            usual.alpha if self.alpha is None else _number("alpha", self.alpha),
+            usual.offset if self.offset is None else _number("offset", self.offset),
         )
+
+
+def _number(name: str, given: Any) -> float:
+    # A tensor's product requires grad only while gradients are enabled.
+    if not isinstance(given, float | int) and getattr(given * 1, "requires_grad", False):
+        raise ValueError(f"activation's {name} requires grad, but is a constant and would get none")
+    return float(given)
+
+
+def _traced(function: Callable[..., Any], arguments: list[Value]) -> Any:
+    try:
+        with warnings.catch_warnings(action="error", category=FrozenTensorWarning):
+            return function(*arguments)
+    except FrozenTensorWarning as error:
+        raise ValueError("function uses a tensor that requires grad, which would be frozen and get none") from error
 
 
 def _required_arguments(function: Callable[..., Any]) -> int:
