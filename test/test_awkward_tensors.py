@@ -14,6 +14,7 @@ from libraries import bits, library
 from oracle import BF16
 from test_catalogue import live_bits
 from test_raw_kernels import X, square
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import fusemm
 
@@ -103,10 +104,60 @@ def grouped_mm(lib):
     return Entry(lib, fusemm.torch.grouped_mm, arrays)
 
 
+def adapted(lib):
+    """Its arguments have the names that the messages give them."""
+    make = cases.Maker()
+    arrays = plain.inputs("mlp", **SMALL)[0]
+    shapes = {"lora_up[1].A": (4, 32), "lora_up[1].B": (32, 4), "lora_down.A": (4, 32), "lora_down.B": (32, 4)}
+    w_up, w_down = lib.array(arrays["w_up"]).chunk(2), lib.array(arrays["w_down"])
+
+    def function(**given):
+        matrices = [given[name] for name in shapes]
+        return fusemm.mlp(lib.array(arrays["x"]), w_up, w_down, lora_up=(None, matrices[:2]), lora_down=matrices[2:])
+
+    return Entry(lib, function, {name: make.normal(shape) for name, shape in shapes.items()})
+
+
+def with_out(lib, tokens):
+    arrays = plain.inputs("linear", **SMALL | {"tokens": tokens})[0]
+    return Entry(lib, fusemm.linear, arrays | {"out": np.ones_like(arrays["x"])}, written=("out",))
+
+
+def with_fp8_copy(lib):
+    x, w = map(lib.array, plain.inputs("linear", **SMALL)[0].values())
+    copy = fusemm.fp8_copy(w)
+    names = ["w.fp8", "w.fp8_scales", "w.fp8_transposed", "w.fp8_transposed_scales"]
+    leaves, structure = tree_flatten(copy)
+
+    def function(**given):
+        return fusemm.linear(x, w, precision="fp8", fp8_copies={"w": tree_unflatten(given.values(), structure)})
+
+    return Entry(lib, function, dict(zip(names, map(lib.numpy, leaves), strict=True)))
+
+
+def router(lib):
+    arrays = {"logits": cases.Maker().normal((2, 3, 16), BF16), "bias": cases.Maker(1).normal((16,))}
+    return Entry(lib, partial(fusemm.route, top_k=3, groups=4, top_groups=2), arrays)
+
+
+def balancing(lib):
+    arrays = {"logits": cases.Maker().normal((3, 4)), "expert_ids": np.array([[0, 1], [3, 1], [2, 0]])}
+    return Entry(lib, fusemm.torch.load_balancing_loss, arrays | {"mask": np.array([1, 1, 0])})
+
+
 ENTRIES = {
     "linear": partial(layer, "linear", sizes=(4, 5), bias=True),
     "mlp": partial(layer, "mlp", tokens=(3, 3)),
     "moe": partial(layer, "moe", tokens=(3, 3), bias=True),
+    "adapters": adapted,
+    "out": partial(with_out, tokens=(9,)),
+    "out_with_leading_axes": partial(with_out, tokens=(3, 3)),
+    "fp8_copy": lambda lib: Entry(
+        lib, lambda w: (*tree_flatten(fusemm.fp8_copy(w))[0],), {"w": cases.Maker().normal((32, 64), BF16)}
+    ),
+    "fp8_copies": with_fp8_copy,
+    "route": router,
+    "load_balancing_loss": balancing,
     "grouped_mm": grouped_mm,
     "class": swiglu_class,
     "epilogue": users_fusion,
@@ -135,7 +186,8 @@ def test_an_awkward_tensor_is_read_or_refused_by_name(where, name):
         for make, cause in awkward.UNREADABLE.values():
             arguments = entry.arguments()
             arguments[argument] = make(arguments[argument])
-            with pytest.raises(ValueError, match=rf"^{argument} (.*{cause}|dtype mismatch|must be an array of)"):
+            named = rf"^{re.escape(argument)} (.*{cause}|dtype mismatch|must be an array of)"
+            with pytest.raises(ValueError, match=named):
                 entry.function(**arguments)
             assert all(torch.equal(arguments[key], entry.tensors[key]) for key in entry.written if key != argument)
 
@@ -146,7 +198,7 @@ def test_an_awkward_tensor_is_read_or_refused_by_name(where, name):
         np.testing.assert_equal(entry.run(arguments), wanted, err_msg=kind)
 
 
-@pytest.mark.parametrize("name", ["linear", "class", "kernel", "quantize"])
+@pytest.mark.parametrize("name", ["linear", "adapters", "out", "fp8_copy", "route", "class", "kernel", "quantize"])
 def test_a_zero_tensor_reads_as_zeros_and_cannot_be_written(where, name):
     entry = ENTRIES[name](library(f"torch-{where}"))
     for argument, tensor in entry.tensors.items():
@@ -159,13 +211,13 @@ def test_a_zero_tensor_reads_as_zeros_and_cannot_be_written(where, name):
             np.testing.assert_equal(entry.run(arguments), wanted)
 
 
-@pytest.mark.parametrize("name", ["linear", "class", "kernel"])
+@pytest.mark.parametrize("name", ["linear", "adapters", "fp8_copies", "route", "class", "kernel"])
 def test_a_stray_meta_tensor_or_a_subclass_that_declines_is_named(where, name):
     entry = ENTRIES[name](library(f"torch-{where}"))
     argument, tensor = list(entry.tensors.items())[1]
-    with pytest.raises(ValueError, match=f"{argument} must be .* is on meta"):
+    with pytest.raises(ValueError, match=f"{re.escape(argument)} must be .* is on meta"):
         entry.run(entry.arguments() | {argument: tensor.to("meta")})
-    with pytest.raises(TypeError, match=f"{argument} is a Sealed"):
+    with pytest.raises(TypeError, match=f"{re.escape(argument)} is a Sealed"):
         entry.run(entry.arguments() | {argument: awkward.Sealed(tensor)})
 
 
@@ -178,6 +230,17 @@ def test_a_warm_call_sees_what_changed_in_a_tensor_of_the_same_shape(where):
     w.untyped_storage().resize_(w.nbytes)  # Enough for its elements, but not at its offset.
     with pytest.raises(ValueError, match=r"w needs \d+ bytes"):
         fusemm.linear(x, w)
+
+
+@pytest.mark.parametrize("module", [partial(fusemm.torch.GatedMLP, 8, 8), partial(fusemm.torch.MoE, 8, 8, 4, 2)])
+def test_the_modules_have_the_same_gate(where, module):
+    block, x = module(device=where), torch.linspace(-1, 1, 16, device=where).view(2, 8)
+    for make in awkward.READABLE.values():
+        assert torch.equal(block(make(x)), block(x))
+    for kind, (make, cause) in awkward.UNREADABLE.items():
+        if kind != "dtensor":  # The router's `Linear` has the first word on that.
+            with pytest.raises(ValueError, match=f"^x .*{cause}"):
+                block(make(x))
 
 
 @pytest.mark.parametrize("name", ["x", "w"])
@@ -202,6 +265,8 @@ def test_the_backward_pass_has_the_same_gate(where):
 
     with pytest.raises(ValueError, match="grad needs"):
         torch.autograd.grad(y, x, awkward.resized(grad, 0), retain_graph=True)
+    with pytest.raises(ValueError, match="grad is batched by is_grads_batched"):
+        torch.autograd.grad(y, x, grad[None], retain_graph=True, is_grads_batched=True)
     w.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="w needs"):
         torch.autograd.grad(y, x, grad)

@@ -4,7 +4,6 @@ import math
 from contextlib import nullcontext
 from functools import partial
 
-import awkward
 import jax
 import numpy as np
 import pytest
@@ -191,25 +190,6 @@ def loss_of(logits, bias):
 
 def tensors_on(where, tokens=6):
     return [library(f"torch-{where}").array(array) for array in build("deepseek_v3", tokens)[0].values()]
-
-
-def test_an_awkward_tensor_is_read_or_refused_by_name(where):
-    tensors = dict(zip(("logits", "bias"), tensors_on(where), strict=True))
-    wanted = [result.tolist() for result in grouped(**tensors)]
-    for name, tensor in tensors.items():
-        for kind, (make, cause) in awkward.UNREADABLE.items():
-            if kind != "dtensor":
-                with pytest.raises(ValueError, match=rf"^{name} .*{cause}"):
-                    grouped(**tensors | {name: make(tensor)})
-        for make in awkward.READABLE.values():
-            found = grouped(**tensors | {name: make(tensor)})
-            assert [getattr(result, "elem", result).tolist() for result in found] == wanted
-        zeros = grouped(**tensors | {name: torch.zeros_like(tensor)})
-        assert all(map(torch.equal, grouped(**tensors | {name: awkward.zero(tensor)}), zeros))
-    with pytest.raises(ValueError, match=r"bias must be .* is on meta"):
-        grouped(tensors["logits"], tensors["bias"].to("meta"))
-    with pytest.raises(TypeError, match="bias is a Sealed"):
-        grouped(tensors["logits"], awkward.Sealed(tensors["bias"]))
 
 
 def test_dtensors_keep_the_sharding_of_their_tokens():

@@ -98,6 +98,11 @@ def test_the_loss_of_sigmoids_and_of_no_tokens():
     assert load_balancing_loss(logits * math.nan, torch.tensor([[0]]), mask=torch.zeros(1)) == 0
 
 
+def test_the_loss_counts_every_choice_that_moe_would_serve():
+    assert load_balancing_loss(torch.zeros(2, 4), torch.tensor([[0, 0], [1, 1]])) == 1
+    assert load_balancing_loss(torch.zeros(2, 4), torch.tensor([[0, -1], [4, 3]])) == 0.5
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -108,7 +113,11 @@ def test_the_loss_of_sigmoids_and_of_no_tokens():
         (lambda: MoE(8, 8, 4, 2, groups=3), "groups"),
         (lambda: MoE(8, 8, 4, 2)(torch.ones(1, 8), mask=torch.ones(1)), "needs return_loss"),
         (lambda: load_balancing_loss(torch.ones(2, 4), torch.ones(3, 1)), "expert_ids shape"),
-        (lambda: load_balancing_loss(torch.ones(2, 4), torch.ones(2, 1), mask=torch.ones(2, 1)), "mask shape"),
+        (lambda: load_balancing_loss(torch.ones(2, 4), torch.ones(2, 1).int(), mask=torch.ones(2, 1)), "mask shape"),
+        (lambda: load_balancing_loss(torch.ones(2, 4), torch.ones(2, 0).int()), "expert_ids shape"),
+        (lambda: load_balancing_loss(torch.ones(2, 4), torch.ones(2, 1)), "expert_ids dtype"),
+        (lambda: load_balancing_loss(torch.ones(()), torch.ones(()).int()), "logits shape"),
+        (lambda: load_balancing_loss((torch.ones(2, 4),), torch.ones(2, 1).int()), "logits must be a torch tensor"),
     ],
 )
 def test_refusals(call, message):

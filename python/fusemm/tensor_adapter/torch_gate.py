@@ -135,13 +135,25 @@ def check(name: str, tensor: torch.Tensor) -> None:
     if layout := layout_name(tensor):
         raise ValueError(f"{name} must be a dense, strided tensor; got a {layout} one")
     # A trace has no memory to look at. The operator checks it when the graph runs.
-    if not torch.compiler.is_compiling() and not _is_tracing() and _owns_memory(tensor):
+    if torch.compiler.is_compiling() or _is_tracing():
+        return
+    if _owns_memory(tensor):
         _check_storage(name, tensor)
+    elif torch._C._functorch.is_legacy_batchedtensor(tensor):
+        raise ValueError(f"{name} is batched by is_grads_batched or vectorize=True: use torch.func.vmap or jacrev")
 
 
 def check_shard(name: str, tensor: Any) -> None:
     """As `check`, for an argument that may be a DTensor."""
     check(name, tensor.to_local() if is_dtensor(tensor) else tensor)
+
+
+def check_tensors(arrays: Mapping[str, Any], check_each: Callable[[str, Any], None] = check) -> None:
+    """As `check`, for arguments by their names, which may be no tensors at all."""
+    for name, array in arrays.items():
+        if not isinstance(array, torch.Tensor):
+            raise ValueError(f"{name} must be a torch tensor, got {type(array).__name__}")
+        check_each(name, array)
 
 
 def check_one_mesh(tensors: Mapping[str, Any]) -> None:

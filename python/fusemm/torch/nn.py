@@ -1,8 +1,7 @@
 """Modules for a model of your own: a gated MLP, and a mixture of experts with its router."""
 
 import math
-from numbers import Integral
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +9,15 @@ import torch
 from .._typing import ActivationName
 from ..layers.activation import Activation, is_gated, resolve
 from ..layers.api import mlp, moe
-from ..layers.router.api import ScoreName, route
+from ..layers.router.api import ScoreName, positive_integer, route
+from ..tensor_adapter import torch_gate
 from .experts import Adapters, OwnProjections, layer_arguments, weight_names
+from .load_balancing import load_balancing_loss
 
 
 def _check_sizes(**sizes: Any) -> None:
     for name, size in sizes.items():
-        if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
-            raise ValueError(f"{name} must be a positive integer, got {size!r}")
+        positive_integer(name, size)
 
 
 class _Projections(OwnProjections):
@@ -173,6 +173,7 @@ class MoE(torch.nn.Module):
         """`(..., hidden_size)` in and out. With `return_loss`, also the `load_balancing_loss` under that `mask`."""
         if mask is not None and not return_loss:
             raise ValueError("mask only leaves tokens out of the loss, so it needs return_loss=True")
+        torch_gate.check_tensors({"x": x}, torch_gate.check_shard)
         logits = self.router(x)
         weights, ids = route(logits, self.top_k, **self.routing)
         y = self.experts(x, ids, weights)
@@ -183,46 +184,3 @@ class MoE(torch.nn.Module):
     def extra_repr(self) -> str:
         """What `print(model)` shows."""
         return ", ".join(f"{name}={value!r}" for name, value in {"top_k": self.top_k, **self.routing}.items())
-
-
-def load_balancing_loss(
-    logits: torch.Tensor, expert_ids: torch.Tensor, *, score: ScoreName = "softmax", mask: torch.Tensor | None = None
-) -> torch.Tensor:
-    """`E * sum(share of the choices * mean probability)` over the experts, as in the Switch Transformer.
-
-    It is 1 when the load is even, whatever `top_k` is. Add about 0.01 of it to the model's loss.
-
-    Args:
-        logits: `(..., E)`, the router's.
-        expert_ids: `(..., top_k)`, from `fusemm.route`.
-        score: As given to `route`. Sigmoids are divided by each token's sum, to make probabilities.
-        mask: `(...)`, zero for the tokens that do not count, such as padding.
-
-    Returns:
-        A float32 scalar, which is differentiable in the logits.
-
-    Raises:
-        ValueError: Naming the argument that is wrong.
-
-    Example:
-        >>> import fusemm, torch
-        >>> fusemm.torch.load_balancing_loss(torch.zeros(2, 4), torch.tensor([[0, 1], [2, 3]]))
-        tensor(1.)
-    """
-    if score not in get_args(ScoreName):
-        raise ValueError(f"score must be one of {', '.join(get_args(ScoreName))}; got {score!r}")
-    *leading, experts = logits.shape
-    if expert_ids.shape[:-1] != logits.shape[:-1] or expert_ids.ndim != logits.ndim:
-        raise ValueError(f"expert_ids shape mismatch: expected {(*leading, 'top_k')}, got {tuple(expert_ids.shape)}")
-    if mask is not None and mask.shape != logits.shape[:-1]:
-        raise ValueError(f"mask shape mismatch: expected {tuple(leading)}, got {tuple(mask.shape)}")
-
-    logits = logits.reshape(-1, experts).float()
-    counts = torch.ones_like(logits[:, :1], dtype=torch.bool) if mask is None else mask.reshape(-1, 1) != 0
-    logits = torch.where(counts, logits, 0)  # Padding may hold anything.
-    log_scores = logits if score == "softmax" else torch.nn.functional.logsigmoid(logits)
-    chosen = torch.zeros_like(logits).scatter(1, expert_ids.reshape(-1, expert_ids.shape[-1]).long(), 1.0)
-    tokens = counts.sum().clamp(min=1)
-    probabilities = (log_scores.softmax(-1) * counts).sum(0) / tokens
-    shares = (chosen * counts).sum(0) / (tokens * expert_ids.shape[-1])
-    return experts * (shares * probabilities).sum()

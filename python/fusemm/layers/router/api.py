@@ -13,25 +13,31 @@ ScoreName = Literal["softmax", "sigmoid"]
 _SCORES = get_args(ScoreName)
 
 
-def _count(name: str, value: Any) -> int:
+def positive_integer(name: str, value: Any) -> int:
+    """The argument of that name, checked."""
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)) or value < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}")
     return int(value)
 
 
-def _rule(top_k: int, score: ScoreName, normalize: bool, groups: int, top_groups: int, scale: float) -> RouterRule:
+def check_score(score: ScoreName) -> None:
+    """Raises unless it is one that we have."""
     if not isinstance(score, str) or score not in _SCORES:
         raise ValueError(f"score must be 'softmax' or 'sigmoid', got {score!r}")
+
+
+def _rule(top_k: int, score: ScoreName, normalize: bool, groups: int, top_groups: int, scale: float) -> RouterRule:
+    check_score(score)
     if not isinstance(normalize, (bool, numbers.Integral)) or normalize not in (False, True):
         raise ValueError(f"normalize must be True or False, got {normalize!r}")
     if not isinstance(scale, (float, numbers.Real)):
         raise ValueError(f"scale must be a number, got {scale!r}")
     return RouterRule(
-        top_k=_count("top_k", top_k),
+        top_k=positive_integer("top_k", top_k),
         score=score,
         normalize=bool(normalize),
-        groups=_count("groups", groups),
-        top_groups=_count("top_groups", top_groups),
+        groups=positive_integer("groups", groups),
+        top_groups=positive_integer("top_groups", top_groups),
         scale=float(scale),
     )
 
