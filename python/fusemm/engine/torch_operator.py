@@ -119,16 +119,7 @@ def _program_of(tensors: list[torch.Tensor], *settings: Any) -> Program:
     return declared_program(_operation_named(request.operation), described, request.allocating)
 
 
-def _refuse_gradient(ctx: Any, grads: Any) -> Any:
-    raise NotImplementedError(NO_GRADIENT)
-
-
-_run_op = torch.library.custom_op(
-    "fusemm::run", _run, mutates_args=(), schema=f"(Tensor[] tensors, {torch_settings.SCHEMA}) -> Tensor[]"
-)
-_run_op.register_fake(_fake_run)
-_run_op.register_autograd(_refuse_gradient)
-_run_op.register_vmap(torch_rules.one_call_each(torch.ops.fusemm.run))
+torch_rules.define_undifferentiable("run", _run, _fake_run, NO_GRADIENT)
 torch_rules.count_flops(torch.ops.fusemm.run, _program_of)
 
 

@@ -11,8 +11,32 @@ from ..formats.dtypes import dtype_name
 from ..program.steps import FusedStep, Program
 from ..tensor_adapter import torch_gate
 from ..tensor_adapter.protocol import ArrayInfo, Device
+from . import torch_settings
+from .arguments import Placement
+from .torch_routes import SECOND_ORDER, undifferentiable
 
 Operator = Callable[..., list[torch.Tensor]]
+
+
+def define(name: str, run: Operator, fake: Operator, tags: Sequence[torch.Tag] = ()) -> torch.library.CustomOpDef:
+    """Registers `fusemm::<name>`, which changes none of its arguments."""
+    schema = f"(Tensor[] tensors, {torch_settings.SCHEMA}) -> Tensor[]"
+    defined = torch.library.custom_op(f"fusemm::{name}", run, mutates_args=(), schema=schema, tags=tags)
+    defined.register_fake(fake)
+    return defined
+
+
+def define_undifferentiable(
+    name: str, run: Operator, fake: Operator, reason: str, tags: Sequence[torch.Tag] = ()
+) -> None:
+    """As `define`. A gradient through the operator raises with `reason`, and `vmap` calls it once for each element."""
+
+    def refuse(ctx: Any, grads: Any) -> Any:
+        raise NotImplementedError(reason)
+
+    defined = define(name, run, fake, tags)
+    defined.register_autograd(refuse)
+    defined.register_vmap(one_call_each(getattr(torch.ops.fusemm, name)))
 
 
 def call(operator: Operator, tensors: Mapping[str, torch.Tensor], *settings: Any) -> list[torch.Tensor]:
@@ -27,6 +51,25 @@ def call(operator: Operator, tensors: Mapping[str, torch.Tensor], *settings: Any
             if not torch_gate.is_plain_type(type(tensor)):
                 raise TypeError(f"{name} is a {type(tensor).__name__}, which cannot run {operator}: {error}") from error
         raise
+
+
+def call_backward(operator: Operator, tensors: Mapping[str, torch.Tensor], *settings: Any) -> Sequence[torch.Tensor]:
+    """As `call`, for a backward pass. Differentiating its results raises, under `torch.func` too."""
+    torch_gate.check_tensors(tensors)
+
+    def run(*given: torch.Tensor) -> list[torch.Tensor]:
+        return call(operator, dict(zip(tensors, given, strict=True)), *settings)
+
+    if torch_gate.is_transformed():
+        return undifferentiable(run, [*tensors.values()], SECOND_ORDER)
+    return run(*tensors.values())
+
+
+def check_one_device(tensors: Mapping[str, torch.Tensor]) -> None:
+    """For a fake implementation. A stray meta tensor sends a call there, where it would pass for a valid one."""
+    placement = Placement()
+    for name, tensor in tensors.items():
+        placement.add(name, None, Device(tensor.device.type, tensor.device.index))
 
 
 def one_call_each(operator: Operator) -> Callable[..., Any]:

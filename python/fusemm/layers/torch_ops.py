@@ -4,24 +4,22 @@ Each takes a list of tensors and an encoded `Request`, which names them. So a la
 change here. The operators are how torch sees a layer, and are not for users to call.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from ..engine import torch_rules, torch_settings
-from ..engine.arguments import Placement, describe
+from ..engine.arguments import describe
 from ..engine.torch_operator import copy_into, copy_of, declared_program
-from ..engine.torch_routes import FORWARD_MODE, SECOND_ORDER, undifferentiable
+from ..engine.torch_routes import FORWARD_MODE, SECOND_ORDER
 from ..program.steps import Program
 from ..tensor_adapter import torch_gate
-from ..tensor_adapter.protocol import Device
 from ..tensor_adapter.torch_adapter import torch_dtype
 from .dense import LINEAR, MLP, OUTER
 from .experts import MOE
-from .layer import Layer, Options, Results, gradient_name
+from .layer import Layer, Options, Result, Results, gradient_name
 
 Tensors = dict[str, torch.Tensor]
 
@@ -54,11 +52,9 @@ def empty_gradient(layer: Layer, name: str, tensor: torch.Tensor, dtype: torch.d
     return tensor.new_empty(tensor.shape, dtype=dtype)
 
 
-def _check(arrays: Mapping[str, Any]) -> None:
-    for name, array in arrays.items():
-        if not isinstance(array, torch.Tensor):
-            raise ValueError(f"{name} must be a torch tensor, as the tokens are; got {type(array).__name__}")
-        torch_gate.check(name, array)
+def empty_result(result: Result, like: torch.Tensor) -> torch.Tensor:
+    """`like` holds the tokens."""
+    return like.new_empty(result.shape, dtype=torch_dtype(result.dtype) if result.dtype else like.dtype)
 
 
 # What the layers call.
@@ -66,7 +62,7 @@ def _check(arrays: Mapping[str, Any]) -> None:
 
 def forward(layer: Layer, tensors: Tensors, options: Options, save: bool) -> Tensors:
     """As `layer.run_forward`, through the dispatcher. Its "y" is differentiable."""
-    _check(tensors)
+    torch_gate.check_tensors(tensors)
     request = Request(tuple(tensors), options, save)
     if torch_gate.is_transformed():
         results = _Transformed.apply(_Invocation(layer, request), *tensors.values())
@@ -77,12 +73,8 @@ def forward(layer: Layer, tensors: Tensors, options: Options, save: bool) -> Ten
 
 def backward(layer: Layer, tensors: Tensors, options: Options, wanted: tuple[str, ...]) -> Tensors:
     """As `layer.run_backward`, through the dispatcher. Differentiating the gradients raises."""
-    _check(tensors)
-    run = partial(_call, f"{layer.name}_backward", Request(tuple(tensors), options, wanted=wanted))
-    if torch_gate.is_transformed():
-        results: Sequence[torch.Tensor] = undifferentiable(run, [*tensors.values()], SECOND_ORDER)
-    else:
-        results = run(*tensors.values())
+    settings = torch_settings.encode(Request(tuple(tensors), options, wanted=wanted))
+    results = torch_rules.call_backward(getattr(torch.ops.fusemm, f"{layer.name}_backward"), tensors, *settings)
     gradients = dict(zip(map(gradient_name, wanted), results, strict=True))
     for name in gradients.keys() & tensors.keys():
         with torch.no_grad():
@@ -162,10 +154,8 @@ def _check_without_data(layer: Layer, tensors: Tensors, request: Request) -> Non
     if all(isinstance(size, int) for size in sizes) and not torch.compiler.is_compiling():
         described, _ = describe(tensors)
         declared_program(layer.forward, described | {"options": request.options, "save": request.save}, True)
-        return
-    placement = Placement()
-    for name, tensor in tensors.items():
-        placement.add(name, None, Device(tensor.device.type, tensor.device.index))
+    else:
+        torch_rules.check_one_device(tensors)
 
 
 class Operators:
@@ -173,21 +163,14 @@ class Operators:
 
     def __init__(self, layer: Layer, tags: Sequence[torch.Tag] = ()) -> None:
         self._layer = layer
-        schema = f"(Tensor[] tensors, {torch_settings.SCHEMA}) -> Tensor[]"
-
-        define = partial(torch.library.custom_op, mutates_args=(), schema=schema, tags=tags)
-        forward_op = define(f"fusemm::{layer.name}", self.forward)
+        forward_op = torch_rules.define(layer.name, self.forward, self.fake_forward, tags)
         self._forward = getattr(torch.ops.fusemm, layer.name)
-        forward_op.register_fake(self.fake_forward)
         forward_op.register_autograd(self.differentiate, setup_context=self.keep)
         forward_op.register_vmap(self.map_forward)
         torch_rules.count_flops(self._forward, self.forward_program)
 
         name = f"{layer.name}_backward"
-        backward_op = define(f"fusemm::{name}", self.backward)
-        backward_op.register_fake(self.fake_backward)
-        backward_op.register_autograd(self.refuse_second_order)
-        backward_op.register_vmap(torch_rules.one_call_each(getattr(torch.ops.fusemm, name)))
+        torch_rules.define_undifferentiable(name, self.backward, self.fake_backward, SECOND_ORDER, tags)
         torch_rules.count_flops(getattr(torch.ops.fusemm, name), self.backward_program)
 
     def forward(self, tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
@@ -207,11 +190,8 @@ class Operators:
     def fake_forward(self, tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
         named, request = unpack(tensors, settings)
         _check_without_data(self._layer, named, request)
-        first = named[self._layer.first]
-        return [
-            first.new_empty(result.shape, dtype=torch_dtype(result.dtype) if result.dtype else first.dtype)
-            for result in _results(self._layer, named, request.options, request.save).values()
-        ]
+        results = _results(self._layer, named, request.options, request.save)
+        return [empty_result(result, named[self._layer.first]) for result in results.values()]
 
     def fake_backward(self, tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
         named, request = unpack(tensors, settings)
@@ -229,9 +209,6 @@ class Operators:
 
     def differentiate(self, ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
         return _differentiate(ctx, grads[0], ctx.needs_input_grad[0]), None, None, None
-
-    def refuse_second_order(self, ctx: Any, grads: Sequence[Any]) -> Any:
-        raise NotImplementedError(SECOND_ORDER)
 
     def map_forward(self, info: Any, in_dims: Sequence[Any], tensors: list[torch.Tensor], *settings: Any) -> Any:
         """A batch of tokens is just more tokens, unless they are grouped or their routing is saved."""

@@ -5,18 +5,15 @@ The operators take a list of tensors and an encoded `RouterRule`. They are not f
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 
 from ...engine import torch_rules, torch_settings
-from ...engine.arguments import Placement
 from ...engine.torch_operator import declared_program
-from ...engine.torch_routes import FORWARD_MODE, SECOND_ORDER, undifferentiable
+from ...engine.torch_routes import FORWARD_MODE, SECOND_ORDER
 from ...program.steps import RouterRule
 from ...tensor_adapter import torch_gate
-from ...tensor_adapter.protocol import Device
 from ..torch_autograd import needs_operator
 from .passes import FORWARD, run_backward, run_forward
 
@@ -30,13 +27,6 @@ def _named(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> Tensors:
     return dict(zip(names[: len(tensors)], tensors, strict=True))
 
 
-def _check(tensors: Tensors) -> None:
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor):
-            raise ValueError(f"{name} must be a torch tensor, as logits is; got {type(tensor).__name__}")
-        torch_gate.check(name, tensor)
-
-
 def apply(tensors: Tensors, rule: RouterRule) -> Sequence[torch.Tensor]:
     """Weights and ids, from "logits" and any "bias"."""
     if needs_operator(tensors):
@@ -44,7 +34,7 @@ def apply(tensors: Tensors, rule: RouterRule) -> Sequence[torch.Tensor]:
             import fusemm.layers.router.torch_dtensor as torch_dtensor  # It imports `torch.distributed`, which is slow.
 
             return torch_dtensor.apply(apply, tensors, rule)
-        _check(tensors)
+        torch_gate.check_tensors(tensors)
         if "bias" in tensors and tensors["bias"].requires_grad:
             tensors["bias"] = tensors["bias"].detach()
         if torch_gate.is_transformed():
@@ -65,25 +55,17 @@ def _keep(ctx: Any, rule: RouterRule, logits: torch.Tensor, ids: torch.Tensor) -
     ctx.set_materialize_grads(False)
 
 
-def _call_backward(rule: RouterRule, *tensors: torch.Tensor) -> list[torch.Tensor]:
-    named = _named(_BACKWARD_INPUTS, tensors)
-    return torch_rules.call(torch.ops.fusemm.route_backward, named, *torch_settings.encode(rule))
-
-
 def _differentiate(ctx: Any, grad: torch.Tensor | None, input_count: int) -> list[torch.Tensor | None]:
     gradients: list[torch.Tensor | None] = [None] * input_count
     if grad is None:
         return gradients
     tensors = _named(_BACKWARD_INPUTS, [*ctx.saved_tensors, grad])
     # With `create_graph` the operator leaves a node that refuses to be differentiated.
-    if not (torch.is_grad_enabled() or needs_operator(tensors)):
-        gradients[0] = run_backward(tensors, ctx.rule)
-        return gradients
-    _check(tensors)
-    if torch_gate.is_transformed():
-        (gradients[0],) = undifferentiable(partial(_call_backward, ctx.rule), [*tensors.values()], SECOND_ORDER)
+    if torch.is_grad_enabled() or needs_operator(tensors):
+        settings = torch_settings.encode(ctx.rule)
+        (gradients[0],) = torch_rules.call_backward(torch.ops.fusemm.route_backward, tensors, *settings)
     else:
-        (gradients[0],) = _call_backward(ctx.rule, *tensors.values())
+        gradients[0] = run_backward(tensors, ctx.rule)
     return gradients
 
 
@@ -145,10 +127,8 @@ def _backward(tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]
 def _fake_forward(tensors: list[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
     rule: RouterRule = torch_settings.decode(*settings)
     named = _named(_INPUTS, tensors)
+    torch_rules.check_one_device(named)
     # Meta tensors and exported graphs never reach the real checks. A compiled graph does, each time that it runs.
-    placement = Placement()
-    for name, tensor in named.items():
-        placement.add(name, None, Device(tensor.device.type, tensor.device.index))
     if not torch.compiler.is_compiling():
         described = {name: torch_rules.estimate(tensor) for name, tensor in named.items()}
         declared_program(FORWARD, described | {"rule": rule}, True)
@@ -169,10 +149,6 @@ def _differentiate_operator(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
     return _differentiate(ctx, grads[0], len(ctx.needs_input_grad[0])), None, None, None
 
 
-def _refuse_second_order(ctx: Any, grads: Sequence[Any]) -> Any:
-    raise NotImplementedError(SECOND_ORDER)
-
-
 def _map_forward(info: Any, in_dims: Sequence[Any], tensors: list[torch.Tensor], *settings: Any) -> Any:
     """A batch of logits is just more tokens."""
     logits_axis, *bias_axis = in_dims[0]
@@ -183,14 +159,7 @@ def _map_forward(info: Any, in_dims: Sequence[Any], tensors: list[torch.Tensor],
     return [result.unflatten(0, batch.shape[:2]) for result in results], [0, 0]
 
 
-_SCHEMA = f"(Tensor[] tensors, {torch_settings.SCHEMA}) -> Tensor[]"
-
-_forward_op = torch.library.custom_op("fusemm::route", _forward, mutates_args=(), schema=_SCHEMA)
-_forward_op.register_fake(_fake_forward)
+_forward_op = torch_rules.define("route", _forward, _fake_forward)
 _forward_op.register_autograd(_differentiate_operator, setup_context=_keep_operator)
 _forward_op.register_vmap(_map_forward)
-
-_backward_op = torch.library.custom_op("fusemm::route_backward", _backward, mutates_args=(), schema=_SCHEMA)
-_backward_op.register_fake(_fake_backward)
-_backward_op.register_autograd(_refuse_second_order)
-_backward_op.register_vmap(torch_rules.one_call_each(torch.ops.fusemm.route_backward))
+torch_rules.define_undifferentiable("route_backward", _backward, _fake_backward, SECOND_ORDER)

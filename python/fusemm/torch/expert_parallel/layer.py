@@ -19,7 +19,6 @@ from ...layers.experts import MOE
 from ...layers.layer import Layer, Options, Result, Results, Shapes, gradient_name
 from ...layers.torch_ops import Tensors
 from ...tensor_adapter import torch_gate
-from ...tensor_adapter.torch_adapter import torch_dtype
 from . import meeting, messages
 from .gradients import ParameterGradients
 from .meeting import MAX_CHUNKS, Plan, Terms
@@ -67,8 +66,8 @@ def _shapes(tensors: Mapping[str, torch.Tensor]) -> Shapes:
 
 
 def _empty(result: Result, rows: Any, like: torch.Tensor) -> torch.Tensor:
-    shape = [rows if extent is None else extent for extent in result.shape]
-    return like.new_empty(shape, dtype=torch_dtype(result.dtype) if result.dtype else like.dtype)
+    shape = tuple(rows if extent is None else extent for extent in result.shape)
+    return torch_ops.empty_result(result._replace(shape=shape), like)
 
 
 class _Pass:
