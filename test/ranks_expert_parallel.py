@@ -13,6 +13,8 @@ import torch.distributed as dist
 from libraries import library
 from oracle import BF16, F32
 from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusemm
 from fusemm.layers.experts import MOE
@@ -243,6 +245,26 @@ def check_a_rank_that_fails_on_the_way_tells_the_others(where):
         with failing if is_last else nullcontext(), pytest.raises(RuntimeError, match=message):
             step(expert_parallel_moe, case.own, chunks=2)
     case.compare(step(expert_parallel_moe, case.own))  # The group is still in step.
+
+
+def check_checkpointing(where):
+    """Recomputing ends with an exception inside the call, which is no failure to tell the others of."""
+    case = Case(where, unevenly())
+    policies = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.MUST_RECOMPUTE)
+    selective = [partial(create_selective_checkpoint_contexts, lambda *_, p=p, **__: p) for p in policies]
+    for contexts in (noop_context_fn, *selective):
+        checkpointed = partial(checkpoint, expert_parallel_moe, use_reentrant=False, context_fn=contexts)
+        with mock.patch("fusemm.torch.expert_parallel.meeting.refuse") as refuse:
+            case.compare(step(checkpointed, case.own))
+        refuse.assert_not_called()
+
+
+def check_each_rank_counts_the_flops_of_its_own_tokens(where):
+    case = Case(where, unevenly())
+    with FlopCounterMode(display=False) as counter:
+        found = step(expert_parallel_moe, case.own)
+    case.compare(found)
+    assert counter.get_total_flops() == 3 * 2 * case.own["expert_ids"].numel() * 48 * (3 * 24)
 
 
 def check_it_compiles_as_one_graph(where):

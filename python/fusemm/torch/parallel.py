@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import _StopRecomputationError
 
 from .._typing import ActivationName, Array, GateLayout, Precision
 from ..layers.activation import Activation
@@ -83,6 +84,8 @@ def expert_parallel_moe(
             options = with_adapters(options, lora_scale, inputs, lora_up=lora_up, lora_down=lora_down)
         exchange = _exchange(group, chunks, x.requires_grad or expert_weights.requires_grad)
         y = run(EXPERT_PARALLEL, inputs, options._replace(exchange=exchange), accumulate_grads, fp8_copies)
+    except _StopRecomputationError:  # Checkpointing has all that it saves. The ranks have met, or need not.
+        raise
     except Exception as error:
         if not any(TOLD in getattr(each, "__notes__", ()) for each in (error, error.__cause__)):
             meeting.refuse(x, group)

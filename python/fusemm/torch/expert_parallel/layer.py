@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ...engine import torch_rules
 from ...engine.arguments import describe
 from ...engine.torch_operator import declared_program
 from ...formats.dtypes import WIDE, dtype_name
@@ -18,7 +19,9 @@ from ...layers.api import check_choices
 from ...layers.experts import MOE
 from ...layers.layer import Layer, Options, Result, Results, Shapes, gradient_name
 from ...layers.torch_ops import Tensors
+from ...program.steps import Program
 from ...tensor_adapter import torch_gate
+from ...tensor_adapter.protocol import row_major_strides
 from . import meeting, messages
 from .gradients import ParameterGradients
 from .meeting import MAX_CHUNKS, Plan, Terms
@@ -46,6 +49,10 @@ class Exchange(NamedTuple):
 
 def _saved_name(name: str, chunk: int) -> str:
     return f"{name}{_CHUNK_MARK}{chunk}"
+
+
+def _without_saved(tensors: Mapping[str, torch.Tensor]) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if _CHUNK_MARK not in name and name != "plan"}
 
 
 def _results(shapes: Shapes, options: Options, save: bool) -> Results:
@@ -167,7 +174,7 @@ def _backward(tensors: Mapping[str, torch.Tensor], options: Options, wanted: tup
     plan = Plan.from_tensor(tensors["plan"], p.ranks)
     chunks = p.chunks(plan)
     grad = tensors["grad"]
-    given = {name: tensor for name, tensor in tensors.items() if _CHUNK_MARK not in name and name != "plan"}
+    given = _without_saved(tensors)
     parameters = ParameterGradients(tensors, wanted, len(chunks))
     returned = ("x", "expert_weights") if plan.returns_token_gradients else ()
     form = messages.message_form(p.x, plan.top_k, p.is_fp8)
@@ -234,6 +241,16 @@ class _Operators(torch_ops.Operators):
         new_size = torch.library.get_ctx().new_dynamic_size
         on_host = x.new_empty(0, device="cpu")
         return [y, *(_empty(result, new_size(), on_host if name == "plan" else x) for name, result in results.items())]
+
+    def backward_program(self, tensors: list[torch.Tensor], *settings: Any) -> Program:
+        """As in the forward pass, each rank counts the work on its own tokens, wherever that is done."""
+        named, request = torch_ops.unpack([*map(torch_rules.estimate, tensors)], settings)
+        given: dict[str, Any] = _without_saved(named)
+        x = given["x"]
+        for name, (shape, dtype) in MOE.results(_shapes(given), request.options, True).items():
+            if name != "y":
+                given[name] = x._replace(dtype=dtype or x.dtype, shape=shape, strides=row_major_strides(shape))
+        return declared_program(MOE.backward, given | {"options": request.options, "wanted": request.wanted}, True)
 
 
 _Operators(EXPERT_PARALLEL, tags=[torch.Tag.cudagraph_unsafe])
