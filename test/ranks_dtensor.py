@@ -240,6 +240,13 @@ def check_grouped_mm(where):
     compare(call((3, 2, 5), (3, 5, 6)), {"a": 0}, result=Shard(0))
 
 
+def check_the_load_balancing_loss_of_uneven_shards(where):
+    logits = torch.randn(5, 3, 4, generator=torch.Generator().manual_seed(0)).to(where)
+    tensors = {"logits": logits, "expert_ids": fusemm.route(logits, 2)[1], "mask": logits[..., 0] < 1}
+    found = fusemm.torch.load_balancing_loss(**distributed(tensors, mesh_of(where), dict.fromkeys(tensors, 0)))
+    torch.testing.assert_close(found.full_tensor(), fusemm.torch.load_balancing_loss(**tensors))
+
+
 def check_all_ranks_refuse_alike(where):
     function, tensors = inputs(where, "linear", hidden=8)
     given = distributed(tensors, mesh_of(where), DEPTH)

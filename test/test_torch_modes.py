@@ -188,6 +188,20 @@ def test_the_router_and_the_modules_run_under_the_flop_counter(where):
     assert counter.get_total_flops() == 3 * (2 * 8 * 32 * 4 + 2 * 16 * 32 * 48)
 
 
+def test_adapters_compile_once_for_any_number_of_tokens(where):
+    def layer(x, w, a, b):
+        clamped = fusemm.Activation("swiglu", limit=2.0)
+        return fusemm.linear(x, w, activation=clamped, lora=(a, b))
+
+    x, w = layer_inputs(where, "linear")
+    rest = (w, w[:3].float(), w[:, :3].float())
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for tokens in (x, x[:5].clone()):
+            assert torch.equal(compiled(tokens, *rest), layer(tokens, *rest))
+
+
 def test_quantize_compiles_in_one_graph(where):
     torch.compiler.reset()
 

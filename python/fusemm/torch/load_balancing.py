@@ -1,6 +1,5 @@
 """The auxiliary loss that keeps a router's load even."""
 
-import math
 from typing import Any
 
 import torch
@@ -50,18 +49,16 @@ def load_balancing_loss(
     """
     check_score(score)
     _check(logits, expert_ids, mask)
-    *leading, experts = logits.shape
-    rows = math.prod(leading)
-    logits = logits.reshape(rows, experts).float()
-    ids = expert_ids.reshape(rows, expert_ids.shape[-1]).long()
-    counts = torch.ones_like(logits[:, :1], dtype=torch.bool) if mask is None else mask.reshape(rows, 1) != 0
+    experts = logits.shape[-1]
+    logits = logits.float()  # The leading axes stay apart, as a DTensor's uneven shards cannot be folded.
+    counts = torch.ones_like(logits[..., :1], dtype=torch.bool) if mask is None else mask[..., None] != 0
     tokens = counts.sum().clamp(min=1)
 
     logits = torch.where(counts, logits, 0)  # Padding may hold anything.
     log_scores = logits if score == "softmax" else torch.nn.functional.logsigmoid(logits)
-    probabilities = (log_scores.softmax(-1) * counts).sum(0) / tokens
+    probabilities = (log_scores.softmax(-1) * counts).sum_to_size(experts) / tokens
 
-    in_range = ids.clamp(0, experts - 1)
-    loads = torch.zeros_like(logits).scatter_add(1, in_range, (counts & (ids == in_range)).float()).sum(0)
-    shares = loads / (tokens * ids.shape[1])
+    in_range = expert_ids.long().clamp(0, experts - 1)
+    chosen = torch.zeros_like(logits).scatter_add(-1, in_range, (counts & (expert_ids == in_range)).float())
+    shares = chosen.sum_to_size(experts) / (tokens * expert_ids.shape[-1])
     return experts * (shares * probabilities).sum()
