@@ -9,13 +9,12 @@ import jax.numpy as jnp
 
 from ..backends.xla import partitioning
 from ..backends.xla.partitioning import Partition
+from ..backends.xla.primitives import Arrays
 from ..backends.xla.sharding import Spec
 from .jax_passes import JaxPass, per_token_inputs
 from .jax_shards import Plan, as_matrices
 from .layer import Shapes, gradient_name
 from .sharding import TOKENS, input_axes, result_axes, splits
-
-Arrays = dict[str, Any]
 
 
 def _letters_after_tokens(whole: JaxPass, shapes: Shapes) -> dict[str, list[str]]:

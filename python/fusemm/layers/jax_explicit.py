@@ -5,12 +5,10 @@ from typing import Any
 
 import jax
 
-from ..backends.xla.primitives import result_names
+from ..backends.xla.primitives import Arrays, result_names
 from ..backends.xla.sharding import Spec, mesh_of, replicated, spec_of
 from .jax_passes import JaxPass
 from .jax_shards import Plan
-
-Arrays = dict[str, Any]
 
 
 def _like_the_tokens(result_spec: Spec, tokens_spec: Spec) -> Spec:

@@ -1,15 +1,13 @@
 """One pass of a layer over JAX arrays, as a value that a primitive can hold."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from ..backends.xla.primitives import as_rows
+from ..backends.xla.primitives import Arrays, as_rows
 from .activation import is_gated
 from .layer import Layer, Options, Shape, gradient_name
 from .sharding import EXPERTS, input_axes
-
-Arrays = dict[str, Any]
 
 
 def per_token_inputs(layer: Layer) -> list[str]:

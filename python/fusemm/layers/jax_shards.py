@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from ..backends.xla.primitives import Arrays
 from ..backends.xla.sharding import Spec
 from ..formats.layouts import ceil_div
 from .jax_passes import per_token_inputs
 from .layer import Layer, Options, Shapes
 from .sharding import EXPERTS, TOKENS, Split, cheapest, result_axes, splits
-
-Arrays = dict[str, Any]
 
 
 def as_matrices(layer: Layer, shapes: Shapes) -> Shapes:

@@ -15,13 +15,11 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from ..backends.xla import partitioning
 from ..backends.xla.manual_axes import varying_like
-from ..backends.xla.primitives import flat, is_plain, result_names, result_types
+from ..backends.xla.primitives import Arrays, flat, is_plain, mapped_and_shared, result_names, result_types
 from ..backends.xla.sharding import mesh_of, replicated
 from . import jax_automatic, jax_explicit
 from .jax_passes import JaxPass, per_token_inputs
 from .layer import Layer, Options, gradient_name
-
-Arrays = dict[str, Any]
 
 # What `remat` policies know the saved arrays by.
 PRE_ACTIVATION = "fusemm_pre_activation"
@@ -163,9 +161,7 @@ def _is_grouped(layer: Layer, names: Collection[str]) -> bool:
 def _map(
     batched: Sequence[Any], dims: Sequence[Any], *, whole: JaxPass, names: tuple[str, ...], outputs: tuple[str, ...]
 ) -> Any:
-    given = list(zip(names, batched, dims, strict=True))
-    mapped = {name: jnp.moveaxis(array, dim, 0) for name, array, dim in given if dim is not None}
-    shared = {name: array for name, array, dim in given if dim is None}
+    mapped, shared = mapped_and_shared(names, batched, dims)
     only_tokens_differ = all(name in per_token_inputs(whole.layer) for name in mapped)
     merges = only_tokens_differ and whole.only_gives_result and not _is_grouped(whole.layer, names)
     results = (_as_more_tokens if merges else _one_after_another)(whole, mapped, shared)

@@ -14,9 +14,9 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.interpreters import mlir
 
 from . import host_calls
+from .primitives import Arrays
 from .sharding import Spec
 
-Arrays = dict[str, Any]
 Factors = Mapping[str, Sequence[str]]  # A name for each array's dimensions. Those of one name are best sharded alike.
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from . import host_calls
 
@@ -27,6 +28,13 @@ def flat(function: Callable[[Arrays], Arrays], names: Sequence[str], outputs: Se
         return [results[name] for name in outputs]
 
     return by_position
+
+
+def mapped_and_shared(names: Sequence[str], batched: Sequence[Any], dims: Sequence[Any]) -> tuple[Arrays, Arrays]:
+    """What a `vmap` rule is given: the arrays that are mapped, with that axis first, and the others."""
+    given = list(zip(names, batched, dims, strict=True))
+    mapped = {name: jnp.moveaxis(array, dim, 0) for name, array, dim in given if dim is not None}
+    return mapped, {name: array for name, array, dim in given if dim is None}
 
 
 def as_rows(array: jax.Array) -> jax.Array:

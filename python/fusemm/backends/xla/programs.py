@@ -17,9 +17,9 @@ from ..host import evaluator
 from . import host_calls, launches
 from .derivatives import not_differentiable
 from .manual_axes import varying_like
+from .primitives import Arrays
 from .sharding import warn_if_gathered
 
-Arrays = dict[str, Any]
 Scalars = tuple[tuple[str, float], ...]  # By name. As pairs, so that `jit` can take them as a static argument.
 
 

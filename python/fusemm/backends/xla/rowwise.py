@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from . import partitioning
 from .derivatives import no_derivative
-from .primitives import Arrays, as_rows, flat, is_plain, result_names, result_types
+from .primitives import Arrays, as_rows, flat, is_plain, mapped_and_shared, result_names, result_types
 from .sharding import Spec, mesh_of, replicated, spec_of
 
 _rowwise = Primitive("fusemm_rowwise")
@@ -101,9 +101,7 @@ def _lower(context: Any, *operands: Any, call: _Call) -> Any:
 
 
 def _map(batched: Sequence[Any], dims: Sequence[Any], *, call: _Call) -> Any:
-    given = list(zip(call.rows + call.shared, batched, dims, strict=True))
-    mapped = {name: jnp.moveaxis(array, dim, 0) for name, array, dim in given if dim is not None}
-    same = {name: array for name, array, dim in given if dim is None}
+    mapped, same = mapped_and_shared(call.rows + call.shared, batched, dims)
     if any(name in mapped for name in call.shared):
         elements = {name: replicated(array, dims=[0]) for name, array in mapped.items()}
         results = jax.lax.map(lambda element: call.bind(same | element), elements)
