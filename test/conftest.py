@@ -13,9 +13,38 @@ HAS_GPU = device.count() > 0 and device.facts(0).capability in device.ARCHITECTU
 if not HAS_GPU:  # `cutlass.jax` only compiles for the GPU that it believes to be there.
     os.environ.setdefault("CUTE_DSL_ARCH", "sm_90a")
 
+INTERPRETED = pytest.StashKey[str]()
+
 
 def _libraries(*names):
     return [pytest.param(name, marks=[pytest.mark.gpu] * name.endswith("cuda")) for name in names]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--interpret",
+        choices=["sm_80", "sm_89", "sm_90a"],
+        help="run calls on NumPy arrays and torch's CPU tensors through this GPU's kernels, in the PTX interpreter",
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interpreter(request):
+    arch = request.config.getoption("--interpret")
+    if arch is None:
+        yield
+        return
+    from devtools.interpreter import TARGETS, interpreting
+
+    with interpreting(TARGETS[arch]) as launched:
+        yield
+    request.config.stash[INTERPRETED] = f"{len(launched)} launches of {len(set(map(repr, launched)))} kernels"
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """A test that launches nothing passes under `--interpret` too."""
+    if INTERPRETED in config.stash:
+        terminalreporter.write_line(f"interpreted {config.stash[INTERPRETED]}")
 
 
 def pytest_collection_modifyitems(config, items):
