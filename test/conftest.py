@@ -1,8 +1,10 @@
+import logging
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers already fill the cores.
+os.environ.setdefault("FUSEMM_COMPILE_JOBS", "1")
 
 import pytest
 from libraries import library
@@ -12,6 +14,9 @@ from fusemm.runtime import device
 HAS_GPU = device.count() > 0 and device.facts(0).capability in device.ARCHITECTURES
 if not HAS_GPU:  # `cutlass.jax` only compiles for the GPU that it believes to be there.
     os.environ.setdefault("CUTE_DSL_ARCH", "sm_90a")
+
+# A test that expects no warning may be the first to compile.
+logging.getLogger("fusemm.compiling").setLevel(logging.ERROR)
 
 INTERPRETED = pytest.StashKey[str]()
 
