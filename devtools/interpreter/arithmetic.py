@@ -1,4 +1,4 @@
-"""Instructions from registers to registers. The approximate ones, such as `ex2`, are correctly rounded here."""
+"""Instructions from registers to registers. The approximate ones, such as `ex2`, are as exact as NumPy here."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +15,10 @@ Vector = np.ndarray
 Function = Callable[..., Vector]
 
 _WITHOUT_EFFECT = {"rn", "approx", "full", "lo", "sync"}  # Modifiers that ask for what NumPy does anyway.
+
+
+def _select(x: Vector, y: Vector, condition: Vector) -> Vector:
+    return np.where(condition, x, y)
 
 
 def _widened(x: Vector) -> Vector:
@@ -35,7 +39,7 @@ def _rounded_once(function: Function) -> Function:
 
 
 def _flushed(x: Vector) -> Vector:
-    return np.where(abs(x) < np.finfo(F32).tiny, np.copysign(0, x), x)
+    return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(0, x), x)
 
 
 def _flushing(function: Function) -> Function:
@@ -129,7 +133,7 @@ _FUNCTIONS: dict[str, Function] = {
     "cvta.to.global": lambda x: x,
     "cvta.to.shared::cluster": lambda x: x,
     "mapa.shared::cluster": lambda address, rank: address & WITHIN_BLOCK | (rank + 1) << RANK_SHIFT,
-    "selp": lambda x, y, condition: np.where(condition, x, y),
+    "selp": _select,
     # Numbers.
     "add": np.add,
     "sub": np.subtract,

@@ -53,7 +53,7 @@ def shared_memory(size: int) -> Buffer:
 
 def host_bytes(span: range) -> np.ndarray:
     """This process's memory at these addresses."""
-    return np.frombuffer((ctypes.c_ubyte * len(span)).from_address(span.start), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_ubyte * len(span)).from_address(span.start)), np.uint8)
 
 
 def _host_buffer(name: str, span: range) -> Buffer:

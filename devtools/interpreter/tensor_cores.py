@@ -31,8 +31,8 @@ def _numbers(data: np.ndarray, type_name: str) -> np.ndarray:
 
 def _from_registers(warp: Warp, names: tuple[str, ...], type_name: str) -> np.ndarray:
     """A register holds 8 rows of 16 bytes. The first half of the registers has the first half of the depth."""
-    halves = warp.registers.read_many(names, U32).view(U8).reshape(2, -1, _DEPTH_BYTES // 2)
-    return _numbers(np.hstack(halves), type_name)
+    first, second = warp.registers.read_many(names, U32).view(U8).reshape(2, -1, _DEPTH_BYTES // 2)
+    return _numbers(np.hstack([first, second]), type_name)
 
 
 @lru_cache(1024)
