@@ -9,7 +9,7 @@ import numpy as np
 
 from .machine import RANK_SHIFT, WITHIN_BLOCK, Handler, Warp
 from .parsing import Instruction
-from .registers import F32, F64, LANES, PRED, TYPES, U8, U32, U64, UNSIGNED, WARP
+from .registers import F64, LANES, PRED, TYPES, U8, U32, U64, UNSIGNED, WARP
 
 Vector = np.ndarray
 Function = Callable[..., Vector]
