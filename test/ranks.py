@@ -5,6 +5,7 @@ Ranks are forked, since importing torch takes longer than their work. They meet 
 
 import argparse
 import faulthandler
+import gc
 import multiprocessing.connection
 import os
 import runpy
@@ -72,5 +73,6 @@ if __name__ == "__main__":
     given = parser.parse_args()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    gc.freeze()  # Or each rank's collector would walk, and so copy, all that was imported.
     for size in given.sizes:
         run_group(size, given.device, given.folder, given.k)
