@@ -68,7 +68,10 @@ class Activation:
 
     def __post_init__(self) -> None:
         if callable(self.name):
-            raise ValueError("activation is a function: pass it through fusemm.Activation.from_formula first")
+            raise ValueError(
+                f"activation is a function: name one of {', '.join(NAMES)}, "
+                "or write it with fusemm.formula and pass that through fusemm.Activation.from_formula"
+            )
         if spelling.is_spelled(self.name):
             if (self.limit, self.alpha, self.offset) != (None, None, None):
                 raise ValueError("activation is a formula, which has its constants in it")
