@@ -200,6 +200,16 @@ def test_a_gate_follows_its_settings_and_hooks():
     assert_like_eager(experts)
 
 
+def test_a_gate_follows_private_numbers_and_lists_of_numbers():
+    experts = made_up(Own, gate=lambda m, z: m._gain * clamped(m, z).clamp(*m.bounds))
+    experts._gain, experts.bounds = 1.0, [-1.0, 1.0]
+    assert_like_eager(experts)
+    experts._gain = 2.0
+    assert_like_eager(experts)
+    experts.bounds[1] = 0.25
+    assert_like_eager(experts)
+
+
 @pytest.mark.parametrize("is_patched", [False, True])
 def test_layers_with_other_limits_do_not_share_a_compiled_gate(is_patched):
     first = made_up(Own, gate=clamped)

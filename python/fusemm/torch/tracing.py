@@ -27,7 +27,7 @@ def settings(module: torch.nn.Module, skipped: Collection[str] = ()) -> tuple[An
     """What a trace takes for constant: the numbers and functions of a module, and of its children but those named."""
     found: list[Any] = []
     for name, value in module.__dict__.items():
-        if name != "training" and not name.startswith("_") and isinstance(value, _SETTING_TYPES):
+        if _is_setting(name, value):
             found.append((name, _constant(value)))
     for name, child in module._modules.items():
         if name not in skipped and child is not None:
@@ -35,8 +35,22 @@ def settings(module: torch.nn.Module, skipped: Collection[str] = ()) -> tuple[An
     return tuple(found)
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return len(value) > 0 and all([_is_number(member) for member in value])
+    if name.startswith("_"):  # torch and transformers keep flags and functions of their own under such names.
+        return _is_number(value)
+    return name != "training" and isinstance(value, _SETTING_TYPES)
+
+
 def _constant(value: Any) -> Any:
     """`torch.compile` makes a symbol of a number that it has seen change, and a formula needs the number."""
+    if isinstance(value, tuple | list):
+        return tuple([_constant(member) for member in value])
     if torch.compiler.is_compiling() and isinstance(value, int | float):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
     return value
