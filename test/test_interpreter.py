@@ -1,6 +1,7 @@
 """The PTX interpreter gets our GEMMs right, and notices faults that are planted in them."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import fusemm
 from devtools.interpreter import TARGETS, Fault, interpreting, machine, programs, scheduler
 from devtools.interpreter.memory import GlobalMemory
 from devtools.interpreter.parsing import parse
+from fusemm.backends.host import evaluator
 
 RANDOM = np.random.default_rng(0)
 X, W = (RANDOM.standard_normal((rows, 136)).astype(BF16) for rows in (150, 72))
@@ -39,6 +41,13 @@ def test_a_gemm_matches_float64(arch, kernel):
     y, launched = multiply(arch)
     assert kernel in repr(launched)
     np.testing.assert_allclose(y.astype(float), X.astype(float) @ W.astype(float).T, rtol=2**-8, atol=1e-4)
+
+
+def test_whoever_replaces_the_hosts_evaluator_still_gets_the_program():
+    """That is how `verify` and the stress checks bound a result."""
+    with interpreting(TARGETS["sm_90a"]) as launched, mock.patch.object(evaluator, "run") as run:
+        fusemm.linear(X, W)
+    assert run.call_count == 1 and not launched
 
 
 def test_it_notices_a_read_past_an_array(monkeypatch):

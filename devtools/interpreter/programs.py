@@ -17,6 +17,7 @@ from fusemm.backends.cute.core.launch import Launch
 from fusemm.backends.cute.isa.dsl import ptx
 from fusemm.backends.cute.isa.tma import Box
 from fusemm.backends.cute.lowering import Lowering, always
+from fusemm.backends.host import evaluator
 from fusemm.backends.host.memory import Memory
 from fusemm.engine import overlap, runners
 from fusemm.formats.dtypes import byte_size
@@ -40,8 +41,12 @@ TARGETS = {
 def interpreting(target: Target) -> Iterator[list[Any]]:
     """Calls on NumPy arrays and torch's CPU tensors run that target's kernels. Yields a list of those that ran."""
     launched: list[Any] = []
+    host_call = runners.HostRunner.__call__
+    evaluate = evaluator.run
 
     def call(runner: runners.HostRunner, arguments: runners.Arguments, stream: int | None) -> dict[str, Any]:
+        if evaluator.run is not evaluate:  # `tools.bounds` or a test has replaced it, to work out a reference.
+            return host_call(runner, arguments, stream)
         return _run_program(runner, arguments, target, launched)
 
     with mock.patch.object(runners.HostRunner, "__call__", call):
