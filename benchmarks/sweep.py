@@ -24,9 +24,9 @@ from fusemm.formats.format import FORMATS
 from fusemm.fusions.dense_swiglu import SWIGLU
 from fusemm.fusions.grouped_glu import GLU
 from fusemm.fusions.grouped_wgrad import WGRAD
-from fusemm.layers.api import make_options
 from fusemm.layers.dense import MLP
 from fusemm.layers.experts import MOE
+from fusemm.layers.options import make_options
 from fusemm.program.call import scale_view
 from fusemm.program.steps import FusedStep, Operand
 from fusemm.runtime import device

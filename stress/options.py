@@ -12,10 +12,10 @@ import numpy as np
 
 import fusemm
 from fusemm.formats.dtypes import BF16, F32
-from fusemm.layers.api import make_options
 from fusemm.layers.dense import LINEAR, MLP
 from fusemm.layers.experts import MOE
 from fusemm.layers.layer import Layer, Packing
+from fusemm.layers.options import make_options
 from fusemm.program.quantized import as_arguments
 from fusemm.runtime import device, verification
 from fusemm.tensor_adapter import register

@@ -12,8 +12,8 @@ from fusemm.backends.cute.lowering import Lowering
 from fusemm.engine import runners
 from fusemm.engine.runners import DeviceRunner
 from fusemm.fusions.dense_swiglu import SWIGLU
-from fusemm.layers.api import make_options
 from fusemm.layers.dense import MLP
+from fusemm.layers.options import make_options
 from fusemm.runtime.targets import Target
 
 STREAM = 7

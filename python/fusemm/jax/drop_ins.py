@@ -9,9 +9,10 @@ import numpy as np
 from .._typing import Array, DType
 from ..backends.xla.sharding import replicated
 from ..formats.dtypes import BF16, F32, WIDE, dtype_name
-from ..layers.api import run, with_out_dtype
 from ..layers.dense import LINEAR
+from ..layers.dispatch import run
 from ..layers.layer import Options
+from ..layers.options import with_out_dtype
 
 
 def _check_shapes(lhs: Array, rhs: Array, group_sizes: Array, group_offset: Array) -> None:

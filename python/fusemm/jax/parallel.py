@@ -16,8 +16,10 @@ from ..backends.xla.manual_axes import varying_like
 from ..formats.layouts import ceil_div
 from ..formats.tensor import QuantizedTensor
 from ..layers.activation import Activation
-from ..layers.api import Adapters, Fp8Copies, check_choices, expert_count, moe
+from ..layers.api import check_choices, expert_count, moe
+from ..layers.dispatch import Fp8Copies
 from ..layers.jax_vjp import SMALL_RESIDUALS
+from ..layers.options import Adapters
 from . import exchange
 from .rounds import joined, open_sum, usual_sum
 

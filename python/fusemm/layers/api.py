@@ -1,92 +1,21 @@
-"""The layers as users call them. This module sorts their arguments and picks the framework; nothing more."""
+"""The layers as users call them."""
 
-import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 from .._typing import ActivationName, Array, ArrayT, DType, GateLayout, Precision
-from ..formats.dtypes import WIDE, dtype_name
-from ..formats.tensor import QuantizedTensor
-from ..program.quantized import as_arguments
-from ..tensor_adapter import is_jax_array, is_torch_tensor
-from . import fp8
-from .activation import Activation, resolve
+from .activation import Activation
 from .dense import LINEAR, MLP
+from .dispatch import PAIR_TYPES, Fp8Copies, run
 from .experts import MOE
-from .fp8 import Fp8Copy
-from .layer import Layer, Options, Packing, second_half
+from .layer import Layer, Options
 from .leading_axes import as_matrix, check_unless_compact, is_matrix, out_as_matrix, with_leading_axes
-from .lora import adapter_arrays
-
-Adapter = tuple[Array, Array]  # (A, B)
-Adapters = Adapter | tuple[Adapter | None, Adapter | None] | None
-Fp8Copies = Mapping[str, Fp8Copy | tuple[Fp8Copy, Fp8Copy]] | None
-
-_PAIR_TYPES = (tuple, list)
-
-
-def make_options(
-    activation: ActivationName | Activation | None, gate_layout: GateLayout, transposed: bool, idle_sms: int
-) -> Options:
-    """The options that all layers share, from a user's arguments."""
-    if not isinstance(idle_sms, int) or idle_sms < 0:
-        raise ValueError(f"idle_sms must be a whole number, got {idle_sms!r}")
-    if activation is None:
-        return Options(gate_layout=gate_layout, transposed=bool(transposed), idle_sms=idle_sms)
-    name, constants = resolve(activation)
-    return Options(name, constants, gate_layout, bool(transposed), idle_sms=idle_sms)
-
-
-def with_out_dtype(options: Options, out_dtype: DType) -> Options:
-    """`options`, with the result's dtype if one is given."""
-    if out_dtype is None:
-        return options
-    name = str(out_dtype).removeprefix("torch.")  # torch.compile can trace this, and not `dtype_name`.
-    if name not in WIDE:
-        name = dtype_name(out_dtype) or name
-    if name not in WIDE:
-        raise ValueError(f"out_dtype must be one of {', '.join(WIDE)}; got {out_dtype!r}")
-    return options._replace(out_dtype=name)
-
-
-def check_precision(precision: Precision | None) -> None:
-    """Raises unless it is one that we have."""
-    if precision is not None and precision != "fp8":
-        raise ValueError(f"precision must be 'fp8' or None, got {precision!r}")
-
-
-def with_precision(options: Options, precision: Precision | None) -> Options:
-    """`options`, with the precision if one is given."""
-    if precision is None:
-        return options
-    check_precision(precision)
-    return options._replace(precision=precision)
-
-
-def with_batch_invariance(options: Options, batch_invariant: bool) -> Options:
-    """`options`, with that promise kept or given up."""
-    if batch_invariant is True:
-        return options
-    if batch_invariant is not False:
-        raise ValueError(f"batch_invariant must be True or False, got {batch_invariant!r}")
-    return options._replace(batch_invariant=False)
-
-
-def with_adapters(options: Options, lora_scale: float, inputs: dict[str, Array], **adapters: Adapters) -> Options:
-    """`options` with the scale. The matrices of `adapters`, which go by their arguments' names, join `inputs`."""
-    is_number = isinstance(lora_scale, Real) and not isinstance(lora_scale, bool)
-    if not (is_number and abs(lora_scale) < math.inf):  # torch.compile cannot trace `math.isfinite` of a symbol.
-        raise ValueError(f"lora_scale must be a finite Python number, got {lora_scale!r}")
-    for argument, given in adapters.items():
-        if given is not None:
-            inputs.update(adapter_arrays(argument, given, inputs[argument.replace("lora", "w")]))
-    return options._replace(lora_scale=float(lora_scale))
+from .options import Adapters, make_options, with_adapters, with_batch_invariance, with_out_dtype, with_precision
 
 
 def expert_count(w_up: Array) -> int:
     """The number of experts in a stack of weights, or in a pair of them."""
-    if isinstance(w_up, _PAIR_TYPES) and w_up:
+    if isinstance(w_up, PAIR_TYPES) and w_up:
         w_up = w_up[0]
     if len(getattr(w_up, "shape", ())) != 3:
         raise ValueError(f"w_up shape mismatch: must be (experts, N, K), got {getattr(w_up, 'shape', type(w_up))}")
@@ -111,81 +40,6 @@ def _required(activation: ActivationName | Activation | None) -> ActivationName 
     if activation is None:
         raise ValueError("activation is required between the two projections")
     return activation
-
-
-def _split_pair(
-    layer: Layer, name: str, arrays: dict[str, Array], accumulate_grads: Mapping[str, Array] | None
-) -> Mapping[str, Array] | None:
-    """Gives gate and up a name each among `arrays`. Returns `accumulate_grads` with the same done to their buffers."""
-    if isinstance(arrays[name], Fp8Copy):
-        raise ValueError(f"{name} is a result of fp8_copy: pass that in fp8_copies, or its .weight here")
-    if not layer.inputs[name].may_be_pair:
-        raise ValueError(f"{name} must be one array; only the first projection may be a pair (gate, up)")
-    if len(arrays[name]) != 2 or any(half is None for half in arrays[name]):
-        raise ValueError(f"{name} must be one array, or the pair (gate, up)")
-    arrays[name], arrays[second_half(name)] = arrays[name]
-    if not isinstance(accumulate_grads, Mapping) or name not in accumulate_grads:
-        return accumulate_grads
-    buffers = accumulate_grads[name]
-    if not isinstance(buffers, _PAIR_TYPES) or len(buffers) != 2:
-        raise ValueError(f"accumulate_grads[{name!r}] must be a pair of buffers, as {name} is a pair")
-    return {**accumulate_grads, name: buffers[0], second_half(name): buffers[1]}
-
-
-def _add_quantized(arrays: dict[str, Array], options: Options, name: str, weight: QuantizedTensor) -> Options:
-    arrays.update(as_arguments(name, weight.stored()))
-    return options._replace(packings=(*options.packings, Packing(name, weight.encoding)))
-
-
-def _run_into(layer: Layer, arrays: dict[str, Array], options: Options, out: Array) -> Array:
-    first = arrays.get(layer.first)
-    if is_jax_array(first) or is_jax_array(out):
-        raise ValueError("out must be None with JAX arrays, which are immutable")
-    if is_torch_tensor(first):
-        import fusemm.layers.torch_out as torch_out
-
-        torch_out.apply(layer, arrays, options, out)
-    else:
-        layer.run_into(arrays, options, out)
-    return out
-
-
-def run(
-    layer: Layer,
-    inputs: dict[str, Array],
-    options: Options,
-    accumulate_grads: Mapping[str, Array] | None = None,
-    fp8_copies: Fp8Copies = None,
-    out: Array | None = None,
-) -> Any:
-    """Runs a layer in the framework of its first input. Inputs go by their declared names, and tokens are a matrix."""
-    arrays = {name: array for name, array in inputs.items() if array is not None}
-    for name in layer.weights:
-        weight = arrays.get(name)
-        if isinstance(weight, _PAIR_TYPES):
-            accumulate_grads = _split_pair(layer, name, arrays, accumulate_grads)
-            weight = arrays[name]
-        if isinstance(weight, QuantizedTensor):
-            options = _add_quantized(arrays, options, name, weight)
-    if fp8_copies is not None:
-        for name, copy in fp8.as_inputs(layer, fp8_copies, arrays, options).items():
-            options = _add_quantized(arrays, options, name, copy)
-    if out is not None:
-        if accumulate_grads:
-            raise ValueError("out must be None with accumulate_grads, as it can have no gradient")
-        return _run_into(layer, arrays, options, out)
-    first = inputs[layer.first]
-    if is_torch_tensor(first):
-        import fusemm.layers.torch_autograd as torch_autograd  # A relative import takes three times as long.
-
-        return torch_autograd.apply(layer, arrays, options, accumulate_grads)
-    if accumulate_grads:
-        raise ValueError("accumulate_grads needs torch tensors: only their backward pass can write into a buffer")
-    if is_jax_array(first):
-        from .jax_vjp import differentiable
-
-        return differentiable(layer, arrays, options)
-    return layer.run_forward(arrays, options, save=False)["y"]
 
 
 def _run_on_rows(

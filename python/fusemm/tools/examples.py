@@ -13,10 +13,10 @@ import numpy as np
 import fusemm
 
 from ..formats.dtypes import BF16, E4M3, F16, F32, FP4
-from ..layers.api import make_options
 from ..layers.dense import LINEAR, MLP
 from ..layers.experts import MOE
 from ..layers.layer import Layer, Packing, second_half
+from ..layers.options import make_options
 from ..program.quantized import as_arguments
 from .router_examples import ROUTER_EXAMPLES
 

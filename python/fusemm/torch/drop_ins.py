@@ -2,9 +2,11 @@
 
 import torch
 
-from ..layers.api import linear, run, with_out_dtype
+from ..layers.api import linear
 from ..layers.dense import OUTER
+from ..layers.dispatch import run
 from ..layers.layer import Options
+from ..layers.options import with_out_dtype
 from ..tensor_adapter import torch_gate
 
 

@@ -10,16 +10,9 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 from .._typing import ActivationName, Array, GateLayout, Precision
 from ..layers.activation import Activation
-from ..layers.api import (
-    Adapters,
-    Fp8Copies,
-    check_choices,
-    make_options,
-    run,
-    with_adapters,
-    with_batch_invariance,
-    with_precision,
-)
+from ..layers.api import check_choices
+from ..layers.dispatch import Fp8Copies, run
+from ..layers.options import Adapters, make_options, with_adapters, with_batch_invariance, with_precision
 from ..tensor_adapter import torch_gate
 from .expert_parallel import meeting
 from .expert_parallel.layer import EXPERT_PARALLEL, TOLD, Exchange

@@ -12,7 +12,7 @@ import torch
 from .._typing import FormatName, Precision
 from ..formats.format import format_named, stored_group_size
 from ..formats.tensor import QuantizedTensor
-from ..layers.api import check_precision
+from ..layers.options import check_precision
 from ..quantization import quantize
 from . import adapters, fused_mlp, gates, peft_layers, transformers_plugin
 from .experts import NAME, OwnProjections, has_another_forward, is_experts, weight_names

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from ..._typing import Precision
-from ...layers.api import check_precision
+from ...layers.options import check_precision
 from ..experts import NAME
 from ..fp8_modules import use_fp8
 from ..quantized_modules import QUANT_METHOD
