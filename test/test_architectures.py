@@ -207,7 +207,7 @@ def test_precompile_leaves_a_later_process_nothing_to_compile(tmp_path):
         sys.path.insert(0, "test")
         import cases, libraries
         from fusemm.tools import precompile as p
-        p.compiler.build_object = None
+        p.compiler.build_object = lambda *arguments: sys.exit("a kernel was compiled")
         for case in (cases.wgrad("bf16", h=8), cases.wgrad("bf16", h=4096)):
             (launch,) = p.launches_of(lambda: libraries.library("numpy").run(*case), p.Target("sm_89", 58, "portable"))
             p.compiler.function(launch, "sm_89")
