@@ -22,7 +22,7 @@ from fusemm.backends.host.memory import Memory
 from fusemm.engine import overlap, runners
 from fusemm.formats.dtypes import byte_size
 from fusemm.formats.layouts import ATOM_BYTES, Atoms, Position, round_up
-from fusemm.program.steps import ConvertRows, Custom, FusedStep, Program, View
+from fusemm.program.steps import Custom, Program
 from fusemm.runtime import cache
 from fusemm.runtime.targets import HOPPER, PORTABLE, Target
 
@@ -87,16 +87,9 @@ def _run_program(
 
 def _pointed_at(program: Program, addresses: Mapping[str, int]) -> Iterator[tuple[str, range]]:
     """The arrays that a call names only by their addresses, one for each group."""
-    views: list[View] = []
-    for step in program.steps:
-        if isinstance(step, FusedStep):
-            views += step.views.values()
-            views += step.b.parts.values() if step.b else ()
-        elif isinstance(step, ConvertRows):
-            views += step.source.parts.values()
-    for view in views:
+    for view in program.indirect_views():
         rows, columns, groups = view.shape
-        if not (view.indirect and rows and columns):
+        if not (rows and columns):
             continue
         last = Position(row=rows - 1, column=columns - 1, group=0, group_start=0, group_rows=rows)
         size = byte_size(view.dtype, view.layout.offset(last, view.strides) + 1)

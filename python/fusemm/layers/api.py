@@ -6,9 +6,9 @@ from typing import Any
 from .._typing import ActivationName, Array, ArrayT, DType, GateLayout, Precision
 from .activation import Activation
 from .dense import LINEAR, MLP
-from .dispatch import PAIR_TYPES, Fp8Copies, run
+from .dispatch import Fp8Copies, run
 from .experts import MOE
-from .layer import Layer, Options
+from .layer import PAIR_TYPES, Layer, Options
 from .leading_axes import as_matrix, check_unless_compact, is_matrix, out_as_matrix, with_leading_axes
 from .options import Adapters, make_options, with_adapters, with_batch_invariance, with_out_dtype, with_precision
 

@@ -9,11 +9,9 @@ from ..program.quantized import as_arguments
 from ..tensor_adapter import is_jax_array, is_torch_tensor
 from . import fp8
 from .fp8 import Fp8Copy
-from .layer import Layer, Options, Packing, second_half
+from .layer import PAIR_TYPES, Layer, Options, Packing, second_half
 
 Fp8Copies = Mapping[str, Fp8Copy | tuple[Fp8Copy, Fp8Copy]] | None
-
-PAIR_TYPES = (tuple, list)
 
 
 def _split_pair(

@@ -13,7 +13,7 @@ from ..formats.tensor import QuantizedTensor
 from ..program.call import Call
 from ..program.quantized import argument_names, read_quantized, stack_view
 from ..program.steps import QuantizeSquares
-from .layer import Input, Layer, Options, Role, second_half
+from .layer import PAIR_TYPES, Input, Layer, Options, Role, second_half
 
 _ENCODING = Encoding("fp8_block")
 
@@ -95,7 +95,7 @@ def as_inputs(layer: Layer, copies: Any, given: Mapping[str, Any], options: Opti
         if name not in layer.weights or name not in given or options.encoding(name):
             raise ValueError(f"fp8_copies names {name!r}, which is not a weight of this layer that needs quantising")
         halves = [name, second_half(name)] if second_half(name) in given else [name]
-        members = copy if type(copy) in (tuple, list) else [copy]
+        members = copy if type(copy) in PAIR_TYPES else [copy]
         if len(members) != len(halves) or not all(map(_is_copy, members)):
             wanted = "a pair of results" if len(halves) == 2 else "a result"
             raise ValueError(f"fp8_copies[{name!r}] must be {wanted} of fusemm.fp8_copy")

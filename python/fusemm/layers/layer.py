@@ -63,6 +63,9 @@ class Input(NamedTuple):
         return self.role is Role.WEIGHT and len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1
 
 
+PAIR_TYPES = (tuple, list)  # What a user may hold two arrays in.
+
+
 def second_half(name: str) -> str:
     """What up is called, where a weight is given as the pair (gate, up)."""
     return f"{name}[1]"

@@ -45,9 +45,9 @@ def with_leading_axes(y: Array, x: Array, rows: Array) -> Array:
     return y if rows is x else y.reshape(*x.shape[:-1], y.shape[-1])
 
 
-def out_as_matrix(out: Array | None, x: Array, rows: Array) -> Array | None:
+def out_as_matrix(out: Array, x: Array, rows: Array) -> Array:
     """Folds its leading axes as those of `x` were, without a copy."""
-    if out is None or rows is x or not hasattr(out, "reshape"):
+    if rows is x or not hasattr(out, "reshape"):
         return out
     check_unless_compact("out", out)
     if tuple(out.shape[:-1]) != tuple(x.shape[:-1]) or not len(out.shape):

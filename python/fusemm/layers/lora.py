@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._typing import Array
-from .layer import Input, Result, Results, Role, Shapes
-
-_SEQUENCES = (tuple, list)
+from .layer import PAIR_TYPES, Input, Result, Results, Role, Shapes
 
 
 class Names(NamedTuple):
@@ -56,9 +54,9 @@ def adapter_arrays(argument: str, given: Any, weight: Any) -> dict[str, Array]:
     if not _is_two(given):
         raise ValueError(f"{argument} must be the pair (A, B), got {type(given).__name__}")
     whole, *halves = possible(argument)
-    if not any(isinstance(member, _SEQUENCES) for member in given):
+    if not any(isinstance(member, PAIR_TYPES) for member in given):
         return _matrices(whole, given)
-    if not isinstance(weight, _SEQUENCES):
+    if not isinstance(weight, PAIR_TYPES):
         raise ValueError(f"{argument} may be two pairs (A, B) only if its weight is the pair (gate, up)")
     arrays = {}
     for names, member in zip(halves, given, strict=True):
@@ -68,7 +66,7 @@ def adapter_arrays(argument: str, given: Any, weight: Any) -> dict[str, Array]:
 
 
 def _is_two(given: Any) -> bool:
-    return isinstance(given, _SEQUENCES) and len(given) == 2
+    return isinstance(given, PAIR_TYPES) and len(given) == 2
 
 
 def _matrices(names: Names, given: Any) -> dict[str, Array]:

@@ -306,3 +306,14 @@ class Program:
     spares_memory: bool = False
     positive_scalars: list[str] = field(default_factory=list)
     traits: dict[str, Any] = field(default_factory=dict)  # What a class's samples pin down, per array.
+
+    def indirect_views(self) -> list[View]:
+        """Those whose buffer holds an address for each group."""
+        views: list[View] = []
+        for step in self.steps:
+            if isinstance(step, FusedStep):
+                views += step.views.values()
+                views += step.b.parts.values() if step.b else ()
+            elif isinstance(step, ConvertRows):
+                views += step.source.parts.values()
+        return [view for view in views if view.indirect]

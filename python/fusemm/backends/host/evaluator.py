@@ -13,13 +13,11 @@ from ...program.steps import (
     ConvertRows,
     Custom,
     Fill,
-    FusedStep,
     LogitGradient,
     Program,
     QuantizeRows,
     QuantizeSquares,
     Route,
-    View,
 )
 from . import fp8
 from .fused import run_fused
@@ -61,18 +59,10 @@ def run(program: Program, addresses: Mapping[str, int], scalars: Mapping[str, fl
 
 def _check_pointers(program: Program, memory: Memory) -> None:
     """Before any step, so that a refused call changes nothing."""
-    views: list[View] = []
-    for step in program.steps:
-        if isinstance(step, FusedStep):
-            views += step.views.values()
-            views += step.b.parts.values() if step.b else ()
-        elif isinstance(step, ConvertRows):
-            views += step.source.parts.values()
-    for view in views:
-        if view.indirect:
-            addresses = memory.flat(view.buffer, "uint64", view.shape[2])
-            if (addresses == 0).any() or (addresses % _ALIGNMENT).any():
-                raise ValueError(f"{view.buffer} must hold non-null, 16-byte-aligned addresses")
+    for view in program.indirect_views():
+        addresses = memory.flat(view.buffer, "uint64", view.shape[2])
+        if (addresses == 0).any() or (addresses % _ALIGNMENT).any():
+            raise ValueError(f"{view.buffer} must hold non-null, 16-byte-aligned addresses")
 
 
 def _fill(step: Fill, memory: Memory) -> None:

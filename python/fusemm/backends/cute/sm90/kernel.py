@@ -113,12 +113,14 @@ class HopperGemm:
         values = begin_pass(self.k_loop.shape, loaders, args, work.tile, a_sharing, b_sharing)
         return self.k_loop.copies(args, work.tile, values)
 
-    def _fill_stage(self, copies: list[StageCopy], stages: Stages, step: Scalar, warp: Scalar, depth: int = 0) -> None:
-        """That of number `step` in its pass, whose stages have the tile's depth unless they have this one."""
+    def _fill_stage(
+        self, copies: list[StageCopy], stages: Stages, step: Scalar, stage_depth: int, warp: Scalar
+    ) -> None:
+        """That of number `step` in its pass."""
 
         def start(copy: StageCopy) -> None:
             target = shared_base() + stages.index.get() * copy.between_stages + copy.offset
-            copy.start(target, step * (depth or self.k_loop.shape.depth) + copy.depth, stages.full)
+            copy.start(target, step * stage_depth + copy.depth, stages.full)
 
         by_tma = [copy for copy in copies if copy.tma_bytes]
         by_threads = [copy for copy in copies if not copy.tma_bytes]
@@ -139,7 +141,7 @@ class HopperGemm:
             values = begin_pass(self.k_loop.shape, addend.loaders, args, tile)
             copies = [StageCopy(start, loader.offset, between, loader.tma_bytes) for loader, start in values]
             for step in loop(0, addend.stage_count(args)):
-                self._fill_stage(copies, stages, step, warp, addend.stage_depth)
+                self._fill_stage(copies, stages, step, addend.stage_depth, warp)
 
     def _produce(self, args: TileArgs, queue: TileQueue, counter: TileCounter, stages: Stages, warp: Scalar) -> None:
         config = self.config
@@ -157,12 +159,12 @@ class HopperGemm:
                 count = stages_per_pass(shape, work.tile)
                 before_claim = greatest(count - _CLAIM_AHEAD, 0) if loaders == passes[-1] else count
                 for step in loop(0, before_claim):
-                    self._fill_stage(copies, stages, step, warp)
+                    self._fill_stage(copies, stages, step, shape.depth, warp)
             counter.claim()
             for step in loop(before_claim, count):
-                self._fill_stage(copies, stages, step, warp)
+                self._fill_stage(copies, stages, step, shape.depth, warp)
             if config.lends:
-                self._fill_stage([], stages, 0, warp)
+                self._fill_stage([], stages, 0, shape.depth, warp)
         queue.publish(None)
         stages.drain()
 

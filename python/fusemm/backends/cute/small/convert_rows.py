@@ -6,7 +6,7 @@ from functools import reduce
 
 from cutlass import Int32, Int64
 
-from ....formats.dtypes import BITS, E4M3, F32
+from ....formats.dtypes import E4M3, F32
 from ....formats.layouts import COLUMNS, FP8_BLOCK, Position, ceil_div
 from ....program.steps import ConvertRows
 from ..core.arguments import BlockArgs, Size, StackArgs
@@ -17,6 +17,7 @@ from ..isa.dsl import Scalar, Var, as_bits, as_float, greatest, loop, select, wh
 from ..isa.instructions import WARP
 from ..operands.copies import OperandPlan, is_decodable
 from ..spec import Blocks, OperandSpec
+from .expand import load_number, split_into_pairs
 from .flat import Flat, blocks_for, global_thread
 
 _PIECE = 8  # Elements that share a scale and fill whole words, in an operand that a decoder could read.
@@ -91,12 +92,8 @@ class ConvertToFp8(Flat):
         return isa.load_pointer(address, group) if self.source.indirect else address
 
     def _number(self, blocks: Blocks | None, args: BlockArgs | None, at: Position, live: Scalar) -> Scalar:
-        """The code of that element's scale or zero point, if the operand has any."""
-        if blocks is None or args is None:
-            return None
-        bits = BITS[blocks.dtype]
-        offset = blocks.layout.offset(at, args.strides)
-        return isa.load(self._base(args.address, at.group) + offset * (bits // 8), bits, live)
+        in_group = replace(args, address=self._base(args.address, at.group)) if args else None
+        return load_number(blocks, in_group, at, live)
 
     def _codes(self, source: StackArgs, at: Position, live: Scalar) -> list[Scalar]:
         """A piece's words, or one element's code."""
@@ -111,8 +108,7 @@ class ConvertToFp8(Flat):
         dtype = self.source.dtype
         if self.piece == 1:
             return [convert.decode(codes[0], dtype)]
-        pair_bits = 2 * self.source.bits
-        pairs = [(word >> shift) & (2**pair_bits - 1) for word in codes for shift in range(0, 32, pair_bits)]
+        pairs = split_into_pairs(codes, self.source.bits)
         return [value for pair in pairs for value in convert.decode_pair(pair, dtype)]
 
 

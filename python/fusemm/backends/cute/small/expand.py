@@ -33,12 +33,17 @@ class ExpandArgs:
     zero_points: BlockArgs | None
 
 
-def _load(blocks: Blocks | None, args: BlockArgs | None, at: Position) -> Scalar:
+def load_number(blocks: Blocks | None, args: BlockArgs | None, at: Position, live: Scalar = True) -> Scalar:
     """The code of that element's scale or zero point, if the operand has any."""
     if blocks is None or args is None:
         return None
     bits = BITS[blocks.dtype]
-    return isa.load(args.address + blocks.layout.offset(at, args.strides) * (bits // 8), bits)
+    return isa.load(args.address + blocks.layout.offset(at, args.strides) * (bits // 8), bits, live)
+
+
+def split_into_pairs(words: list[Scalar], bits: int) -> list[Scalar]:
+    """The codes of each two adjacent elements of that size."""
+    return [(word >> shift) & (2 ** (2 * bits) - 1) for word in words for shift in range(0, 32, 2 * bits)]
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,8 @@ class ExpandRows(Flat):
         column = (Int32(global_thread()) - line * Int32(args.pieces)) * _PIECE
         at = Position(*map(Int64, (line - group * Int32(args.rows), column, group, 0, 0)))
         with when(group < Int32(args.groups)):
-            scale_code = _load(source.scales, args.scales, at)
-            zero_code = _load(source.zero_points, args.zero_points, at)
+            scale_code = load_number(source.scales, args.scales, at)
+            zero_code = load_number(source.zero_points, args.zero_points, at)
             offset = STRIDED.offset(at, (args.row_stride, 1, args.group_stride))
             coded_pairs = self._read(args.values + (offset * source.bits >> 3), column)
             scale = convert.decode(scale_code, source.scales.dtype) if source.scales else None
@@ -78,9 +83,8 @@ class ExpandRows(Flat):
         """The codes of this thread's four pairs."""
         if self.shuffled:  # The even pairs of 16 elements, or the odd ones.
             return [(word >> (column & 8) * 2) & 0xFFFF for word in isa.load_vector(source & -16)]
-        pair_bits = 2 * self.source.bits
-        words = [isa.load(source + 4 * word) for word in range(pair_bits // 8)]
-        return [(word >> shift) & (2**pair_bits - 1) for word in words for shift in range(0, 32, pair_bits)]
+        words = [isa.load(source + 4 * word) for word in range(_PIECE * self.source.bits // 32)]
+        return split_into_pairs(words, self.source.bits)
 
 
 def launch_expand(plan: OperandPlan, target: View) -> Launch:
