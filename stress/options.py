@@ -1,4 +1,4 @@
-"""The layers with adapters, a split depth and FP8 products, between guard bytes and against the host back end.
+"""The layers with adapters, a split depth, FP8 products or many rows, between guard bytes and against the host.
 
 Their results have no bounds for each element: rounding to FP8 under a scale does not keep the order of values.
 """
@@ -24,14 +24,13 @@ from fusemm.tools.guarded import GUARD_BYTES, GpuCopyAdapter, bits_of
 
 from .tasks import Outcome
 
-ROWS = (5, 300)
 _EXPERTS = 3
 _RANK = 24
 _TOLERANCES = {None: 1e-2, "fp8": 4e-2}  # Of a row's error over the largest row's length, by precision.
 
 
 class Case(NamedTuple):
-    """A layer's options, and the (N, K) of its first weight."""
+    """A layer's options, the (N, K) of its first weight, and the numbers of rows that it is run on."""
 
     layer: Layer
     options: dict[str, Any]
@@ -39,12 +38,15 @@ class Case(NamedTuple):
     weights: Any = None  # Their format, if they are quantised.
     n: int = 384
     k: int = 272
+    rows: tuple[int, ...] = (5, 300)
 
 
 CASES = {
     "linear with LoRA": Case(LINEAR, {"lora_scale": 0.5}, has_adapters=True),
     "mlp with LoRA": Case(MLP, {"lora_scale": 0.5}, has_adapters=True),
     "moe with LoRA on int4": Case(MOE, {"lora_scale": 0.5}, has_adapters=True, weights="int4"),
+    "moe with LoRA on nvfp4": Case(MOE, {"lora_scale": 0.5}, has_adapters=True, weights="nvfp4"),
+    "moe sorted in chunks": Case(MOE, {}, n=64, k=32, rows=(8201,)),
     "linear with a split depth": Case(LINEAR, {"batch_invariant": False}, n=256, k=3072),
     "linear with a split depth on int4": Case(LINEAR, {"batch_invariant": False}, weights="int4", n=256, k=3072),
     "moe with a split depth on mxfp4": Case(MOE, {"batch_invariant": False}, weights="mxfp4", n=256, k=2560),
@@ -97,7 +99,7 @@ def check(label: str, mainloop: str, guard: int = GUARD_BYTES) -> Iterator[Outco
     os.environ[verification.SETTING] = mainloop
     case = CASES[label]
     tolerance = _TOLERANCES[case.options.get("precision")]
-    for rows in ROWS:
+    for rows in case.rows:
         call = partial(example, case, rows)
         adapter = GpuCopyAdapter(0, guard)
         register(adapter)

@@ -150,14 +150,14 @@ def test_extreme_scales_are_applied_exactly(where, packing, rows):
 @pytest.mark.parametrize("packing", FORMATS)
 def test_few_tokens_read_quantised_weights_as_they_are(packing):
     lowering = Lowering([product(256, 1024, 4096, packing, experts=64)], H100)
-    assert lowering.launches[-1].kernel.spec.b.scales and sum(lowering.scratch.values()) <= 16
+    assert lowering.launches[-1].kernel.spec.b.scales and sum(lowering.scratch.values()) <= 64
 
 
 def test_only_long_uneven_work_pays_for_a_counter():
     sizes = {"long": (65536, 64), "short": (512, 4), "even": (65536, 0)}
     found = {name: Lowering([product(rows, 1024, 2048, experts=n)], H100) for name, (rows, n) in sizes.items()}
     assert {name: len(lowering.launches) for name, lowering in found.items()} == {"long": 2, "short": 1, "even": 1}
-    assert found["long"].launches[1].args.order.counter in found["long"].launches[1].writes
+    assert found["long"].launches[1].args.order.counters in found["long"].launches[1].writes
 
 
 def test_the_search_follows_the_times_and_keeps_the_default_on_a_tie():

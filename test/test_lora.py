@@ -13,9 +13,10 @@ from test_architectures import compiled_ptx, gemm_of
 from test_fp8 import weight
 from test_layers import build, compare, in_torch, ours, results
 from test_limits import H100, L4
+from weights import decode, placed, random_parts
 
 import fusemm
-from fusemm.backends.cute.sm90.config import CONFIGS
+from fusemm.backends.cute.sm90.config import CONFIGS, Config
 from fusemm.backends.cute.spec import Choice
 from fusemm.tools.forcing import forcing
 from fusemm.tools.precompile import launches_of
@@ -161,11 +162,64 @@ def test_the_quantised_k_loops_take_them_too(format_name, precision, config, tmp
     assert "f32.bf16.bf16" in compiled_ptx(first, H100, tmp_path)
 
 
-def test_a_scale_that_waits_for_the_epilogue_keeps_them_out():
-    step = adapter_step(*on_frozen(library("torch-cpu"), "fp8_channel"))
-    on_hopper = launches_of(step, H100)
-    assert any("lora_up.B.product" in launch.writes for launch in on_hopper)
-    assert not with_addends(launches_of(step, L4))
+@pytest.mark.parametrize(("format_name", "parts"), [("fp8_channel", {}), ("nvfp4", {"tensor_scale": (4,)})])
+def test_scales_that_would_wait_for_the_epilogue_let_them_in(format_name, parts):
+    q, _ = weight(library("numpy"), format_name, (4, 256, 128), **parts)
+    adapter = ones(4, 16, 128), ones(4, 256, 16)
+    call = partial(fusemm.linear, ones(600, 128), q, group_ends=np.int32([9, 99, 300, 600]), lora=adapter)
+    (launch,) = with_addends(launches_of(call, H100))
+    assert launch.kernel.spec.early_scales
+    assert not with_addends(launches_of(call, L4))
+
+
+def scaled_weight(lib, format_name, shape, **options):
+    """With zeros among the scales that are constant along the depth."""
+    parts = random_parts(format_name, shape, **options)
+    parts["tensor_scale" if "tensor_scale" in parts else "scales"].reshape(-1)[::3] = 0
+    return fusemm.QuantizedTensor.from_parts(format_name, **placed(lib, parts)), decode(format_name, **parts)
+
+
+GROUPS = len(RAGGED)
+SCALED = {
+    "tensor": ("nvfp4", {"tensor_scale": (GROUPS,)}, {}),
+    "halves": ("nvfp4", {"tensor_scale": (GROUPS, 2)}, {"activation": "swiglu"}),
+    "channel": ("fp8_channel", {}, {}),
+    "channel-halves": ("fp8_channel", {}, {"activation": "swiglu"}),
+    "channel-pairs": ("fp8_channel", {}, {"activation": "swiglu", "gate_layout": "pairs"}),
+    "both-in-fp8": ("nvfp4", {"tensor_scale": (GROUPS,)}, {"activation": "swiglu", "precision": "fp8"}),
+}
+
+
+@pytest.mark.parametrize("config", [None, Config(128, 256, pingpong=False)], ids=["usual", "unswapped"])
+@pytest.mark.parametrize("label", SCALED)
+def test_the_weights_scales_do_not_reach_an_adapter(where, label, config):
+    format_name, parts, options = SCALED[label]
+    lib = library(f"torch-{where}")
+    q, w = scaled_weight(lib, format_name, (GROUPS, 320, 256), **parts)
+    make = Maker(5)
+    x = make.normal((sum(RAGGED), 256), BF16, 0.25)
+    a = make.normal((GROUPS, 24, 256), BF16, 1 / 16)
+    b = make.normal((GROUPS, 320, 24), BF16, 0.5)
+    ends = np.cumsum(RAGGED, dtype=np.int32)
+    layer = partial(fusemm.linear, w=q, group_ends=lib.array(ends), lora=(lib.array(a), lib.array(b)), **options)
+    with forcing(Choice(config)):
+        found = results(lib, layer, {"x": x})
+    merged = torch.from_numpy(w + b.astype(float) @ a.astype(float))
+    plain_options = {name: value for name, value in options.items() if name != "precision"}
+    plain_layer = partial(plain.linear, torch, w=merged, group_ends=torch.from_numpy(ends), **plain_options)
+    for name, wanted in in_torch(plain_layer, {"x": torch.from_numpy(x.astype(float))}).items():
+        plain.assert_close(name, found[name], wanted, 0.08 if "precision" in options else 0.02)
+
+
+def test_an_adapter_for_one_of_a_scaled_pair(where):
+    lib = library(f"torch-{where}")
+    (gate, w_gate), (up, w_up) = (scaled_weight(lib, "fp8_channel", (160, 256), seed=seed) for seed in range(2))
+    make = Maker(5)
+    x, a, b = (make.normal(shape, BF16, 0.25) for shape in ((70, 256), (16, 256), (160, 16)))
+    found = fusemm.linear(lib.array(x), (gate, up), activation="swiglu", lora=(None, (lib.array(a), lib.array(b))))
+    merged = np.concatenate([w_gate, w_up + b.astype(float) @ a.astype(float)])
+    wanted = plain.linear(torch, torch.from_numpy(x.astype(float)), torch.from_numpy(merged), activation="swiglu")
+    plain.assert_close("y", lib.numpy(found), wanted.numpy(), 0.02)
 
 
 @pytest.mark.gpu

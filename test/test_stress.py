@@ -42,18 +42,21 @@ def test_a_block_passes_on_the_host_and_reports_wrong_numbers(monkeypatch):
 
 
 def test_the_options_reach_their_kernels_and_wrong_numbers_are_reported(monkeypatch):
-    def kernels(label, rows=5):
-        action = partial(options.example, options.CASES[label], rows, on_host)
+    def kernels(label, choose_rows=min):
+        case = options.CASES[label]
+        action = partial(options.example, case, choose_rows(case.rows), on_host)
         return repr([launch.kernel for launch in launches_of(action, Target("sm_90a", 132))])
 
+    words = {"LoRA": "Addend", "split": r"split=[248]", "moe in FP8": "Squares", "FP8 on": "Convert"}
+    words["chunks"] = "PlaceChunks"
+    assert "EarlyScale" in kernels("moe with LoRA on nvfp4")
     for label in options.CASES:
-        words = {"LoRA": "Addend", "split": r"split=[248]", "moe in FP8": "Squares", "FP8 on": "Convert"}
         (word,) = [word for part, word in words.items() if part in label]
         assert re.search(word, kernels(label)), label
         if label.startswith("linear with a split"):  # With many rows, a second launch adds the slices.
-            assert "Plane" in kernels(label, max(options.ROWS)), label
+            assert "Plane" in kernels(label, max), label
     monkeypatch.setattr(device, "current", nullcontext)
-    monkeypatch.setattr(options, "ROWS", (5,))
+    monkeypatch.setitem(options.CASES, "mlp with LoRA", options.CASES["mlp with LoRA"]._replace(rows=(5,)))
     monkeypatch.setenv(verification.SETTING, "portable")
     with stand_in_gpu(monkeypatch):
         assert [outcome.fault for outcome in options.check("mlp with LoRA", "hopper")] == [None]

@@ -203,6 +203,7 @@ _FUNCTIONS: dict[str, Function] = {
     "redux.add": _over_warp(np.sum),
     "redux.min": _over_warp(np.min),
     "redux.max": _over_warp(np.max),
+    "match.any": lambda x, members: np.packbits(x[:, None] == x, axis=1, bitorder="little").view(U32).ravel(),
     "vote.ballot": lambda condition, members: np.packbits(condition, bitorder="little").view(U32).repeat(WARP),
 }
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..formats.dtypes import BITS
 from ..formats.layouts import COLUMNS, STRIDED, Layout, Periodic
-from ..formula.record import Formula, Pairing
+from ..formula.record import Formula, Pairing, Part
 
 Kind = Literal["dense", "ragged_rows", "ragged_depth"]
 Triple = tuple[int, int, int]
@@ -109,6 +109,14 @@ class Addend(NamedTuple):
     side: int | None = None  # Of a wide product, if it adds to only one.
 
 
+class EarlyScale(NamedTuple):
+    """A number for each column, which multiplies one side of a step's own product before any addend joins it."""
+
+    side: int
+    tensor: str  # Among the step's views.
+    part: Part
+
+
 @dataclass(frozen=True)
 class FusedStep:
     """Evaluates a formula at every element, after the product `a @ b.T` if there is one."""
@@ -126,6 +134,7 @@ class FusedStep:
     spares_memory: bool = False  # A GPU should not expand quantised weights into scratch, even if that is faster.
     is_addend: bool = False  # It only stores its product, which the next step that is none adds to its own.
     addends: tuple[Addend, ...] = ()  # Only a GPU lowering makes them, from such steps.
+    early_scales: tuple[EarlyScale, ...] = ()  # And these, from the formula.
 
     @property
     def reach(self) -> int:

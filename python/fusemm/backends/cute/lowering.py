@@ -46,12 +46,14 @@ from .small.quantize_rows import launch_quantize, merged
 from .small.quantize_squares import launch_squares
 from .small.router import launch_choice, launch_logit_gradient
 from .small.sorting import launch_sort
+from .small.sorting_in_chunks import launch_in_chunks, suits_chunks
 from .spec import Choice
 from .streaming import launching
 from .streaming.kernel import StreamingGemm
 
 Preference = Callable[[FusedStep], Choice | None]
 _UNUSED_STRIDE = 32  # Between the groups of an operand that has one. TMA takes no stride of zero.
+_COUNTERS = 16
 
 
 def always(choice: Choice | None) -> Preference:
@@ -89,6 +91,7 @@ class Lowering:
         self._idle_clusters = idle_clusters
         self._prefer = prefer or always(None)
         self._sort: Launch | None = None  # Whose work a streaming product has done.
+        self._counters: list[tuple[str, int]] = []  # Cleared, and not yet used.
         steps = with_depths_split(steps, self._slice_count, self._new_scratch)
         remaining = deque(with_addends_merged(steps) if target.mainloop == HOPPER else steps)
         while remaining:
@@ -144,6 +147,9 @@ class Lowering:
             self._add(launch_choice(step))
         elif isinstance(step, LogitGradient):
             self._add(launch_logit_gradient(step))
+        elif isinstance(step, Route) and suits_chunks(step):
+            for part in launch_in_chunks(step, self._new_scratch):
+                self._add(part)
         elif isinstance(step, Route):
             self._add(launch_sort(step, self.target.sm_count))
         elif isinstance(step, Combine):
@@ -178,10 +184,17 @@ class Lowering:
         self.scratch[name] = max(byte_size(dtype, count), PIECE_BYTES)
         return name
 
-    def _new_zeros(self) -> str:
-        name = self._new_scratch(I32, 0)
-        self._lower(Fill(name, 1, PIECE_BYTES))
+    def _new_zeros(self, words: int) -> str:
+        name = self._new_scratch(I32, words)
+        self._lower(Fill(name, 1, self.scratch[name]))
         return name
+
+    def _new_counter(self) -> tuple[str, int]:
+        """A buffer, and the number of a word in it that is zero. One launch clears the counters of many products."""
+        if not self._counters:
+            name = self._new_zeros(_COUNTERS)
+            self._counters = [(name, number) for number in range(_COUNTERS)]
+        return self._counters.pop()
 
     def _elementwise(self, step: FusedStep) -> None:
         kernel = Elementwise.within(step, self.target.shared_bytes)
@@ -193,7 +206,7 @@ class Lowering:
         if step.problem.depth:
             return step
         depth = PIECE_BYTES // 2
-        zeros = Operand(View(self._new_zeros(), BF16, (1, depth, 1), (depth, 1, 0)))
+        zeros = Operand(View(self._new_zeros(depth // 2), BF16, (1, depth, 1), (depth, 1, 0)))
         problem = step.problem._replace(depth=depth)
         if problem.kind == "ragged_depth":
             problem = problem._replace(kind="dense", ends=None)
@@ -265,8 +278,8 @@ class Lowering:
         if mainloop != HOPPER:
             return OrderArgs(order.band, admits_next)
         # The order is chosen at run time, so a fixed one still passes some address, which is never used.
-        counter = self._new_zeros() if order.dynamic else a.address
-        return OrderArgs(order.band, admits_next, order.dynamic, counter)
+        counter = self._new_counter() if order.dynamic else (a.address, 0)
+        return OrderArgs(order.band, admits_next, order.dynamic, *counter)
 
     def _over_tiles(
         self, step: FusedStep, kernel: Any, order: OrderArgs, blocks: int, mainloop: str | None = None, **operands: Any
@@ -274,7 +287,8 @@ class Lowering:
         """Launches a kernel that runs the step's formula, and then whatever finishes its sums."""
         problem = step.problem
         tile = kernel.footprint
-        views = {name: step.views[name] for name in step.formula.tensors()}
+        names = [*step.formula.tensors(), *(scale.tensor for scale in step.early_scales)]
+        views = {name: step.views[name] for name in names}
         slots = round_up(step.reach, tile.columns) // tile.epilogue_columns
         for name, sink in step.formula.sums().items():
             views[name] = sums.new_partials(sink, problem, views[name], slots, self._new_scratch)
@@ -296,7 +310,7 @@ class Lowering:
         )
         writes = {views[sink.tensor].buffer for sink in step.formula.sinks}
         if order.dynamic:
-            writes.add(order.counter)
+            writes.add(order.counters)
         self._add(Launch(kernel, args, writes), mainloop)
         for name, sink in step.formula.sums().items():
             self._add(sums.launch_sum(sink, problem, views[name], step.views[name]))

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from ...formats.dtypes import BITS
 from ...formats.layouts import COLUMNS, Atoms, Layout
 from ...formula.record import RUN, Pairing
-from ...program.steps import Kind, View
+from ...program.steps import EarlyScale, Kind, View
 from .core.constants import LINE_BYTES, PIECE_BYTES
 from .core.order import Order
-from .epilogue.plan import EpiloguePlan
+from .epilogue.plan import Access, EpiloguePlan
 
 PANEL = 64  # An operand that is not depth-major comes in panels of this many rows.
 
@@ -86,6 +86,12 @@ class GemmSpec:
     epilogue: EpiloguePlan
     two_planes: bool = False  # Each operand is the sum of a high and a low plane; all products but low x low are taken.
     addends: tuple[AddendSpec, ...] = ()
+    early_scales: tuple[tuple[EarlyScale, Access], ...] = ()
+
+    @property
+    def starts_with_addends(self) -> bool:
+        """Otherwise any addends come last, as the product's scales must not reach them."""
+        return bool(self.addends) and not self.early_scales
 
     @property
     def weights(self) -> list[OperandSpec]:

@@ -38,7 +38,7 @@ def key(gpu: Facts, step: FusedStep) -> str:
     sizes = (problem.kind, problem.columns, problem.groups, rungs)
     code = (_operand_facts(step.a), _operand_facts(step.b), step.pairing, step.tf32, EpiloguePlan.of(step))
     addends = [(_operand_facts(addend.a), _operand_facts(addend.b), addend.side) for addend in step.addends]
-    facts = (gpu, sizes, code, addends, step.spares_memory)
+    facts = (gpu, sizes, code, addends, step.early_scales, step.spares_memory)
     return hashlib.sha256(cache.toolchain() + repr(facts).encode()).hexdigest()
 
 

@@ -110,8 +110,9 @@ class OrderArgs:
 
     band: Size
     admits_next: Size = None  # Whether the next kernel may start while this one runs.
-    dynamic: Size = None  # Whether tiles are claimed from `counter`.
-    counter: Address = None
+    dynamic: Size = None  # Whether tiles are claimed from a counter.
+    counters: Address = None
+    counter: Size = None  # Which word of those is this launch's.
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class TileCounter:
         self._address = address
         self._cluster = cluster
         self._threads = threads
-        self._counter = order.counter
+        self._counter = order.counters + order.counter * 4
         self._dynamic = order.dynamic != 0
         self._leads = (isa.thread_index() == 0) & ((cute.arch.block_idx()[0] & (cluster - 1)) == 0)
         self._count = Var(0)

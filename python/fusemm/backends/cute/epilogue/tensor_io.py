@@ -110,6 +110,11 @@ class TensorIO:
         offset, live = self._element(part, subtile, 0, isa.lane_index())
         return convert.decode(isa.load(self._byte(offset), self.bits, live), self.access.dtype)
 
+    def load_column(self, part: Part, column: Scalar) -> Scalar:
+        """Of a tensor that is the same in every row: its number for that column of the problem."""
+        offset, live = self._element(part, Subtile(self._tile, self._tile.row, column), 0, 0)
+        return convert.decode(isa.load(self._byte(offset), self.bits, live), self.access.dtype)
+
     def load_elements(self, part: Part, subtile: Subtile) -> Fragment:
         if self.is_one_row:
             return fragments.from_lanes(self.load_lanes(part, subtile))

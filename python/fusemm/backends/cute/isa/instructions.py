@@ -58,6 +58,11 @@ def ballot(condition: Scalar) -> Scalar:
     return ptx("{ .reg .pred p; setp.ne.s32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }", condition, out=Int32)
 
 
+def lanes_with_same(value: Scalar) -> Scalar:
+    """As a mask, which includes this lane."""
+    return ptx("match.any.sync.b32 $0, $1, -1;", value, out=Int32)
+
+
 def count_bits(word: Scalar) -> Scalar:
     return ptx("popc.b32 $0, $1;", word, out=Int32, pure=True)
 

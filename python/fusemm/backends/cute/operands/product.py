@@ -7,7 +7,7 @@ from ....formats.layouts import COLUMNS, FP8_BLOCK, ROWS, Layout
 from ....formula.record import RUN
 from ....program.steps import Addend, FusedStep, Operand
 from ..core.order import Order, rows_per_group
-from ..epilogue.plan import EpiloguePlan
+from ..epilogue.plan import Access, EpiloguePlan
 from ..spec import AddendSpec, GemmSpec
 from .copies import OperandPlan
 
@@ -110,7 +110,10 @@ class Product(NamedTuple):
     def spec(self, epilogue: EpiloguePlan) -> GemmSpec:
         step = self.step
         addends = tuple(AddendSpec(addend.a.spec, addend.b.spec, addend.side) for addend in self.addends)
-        return GemmSpec(step.problem.kind, self.a.spec, self.b.spec, step.pairing, epilogue, self.two_planes, addends)
+        early_scales = tuple((scale, Access.of(step, scale.tensor)) for scale in step.early_scales)
+        return GemmSpec(
+            step.problem.kind, self.a.spec, self.b.spec, step.pairing, epilogue, self.two_planes, addends, early_scales
+        )
 
 
 class Chosen(NamedTuple):

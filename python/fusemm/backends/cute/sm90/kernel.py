@@ -167,7 +167,8 @@ class HopperGemm:
         )
         for work in scheduler.assignments(quotient(block, config.cluster), counter.after, block & (config.cluster - 1)):
             queue.publish(work.tile._replace(row_end=select(work.exists, work.tile.row_end, 0)))
-            self._fill_addends(args, work.tile, stages, warp)
+            if self.spec.starts_with_addends:
+                self._fill_addends(args, work.tile, stages, warp)
             for loaders in passes:
                 copies = self._copies(args, loaders, work)
                 count = stages_per_pass(shape, work.tile)
@@ -177,6 +178,8 @@ class HopperGemm:
             counter.claim()
             for step in loop(before_claim, count):
                 self._fill_stage(copies, stages, step, shape.depth, warp)
+            if not self.spec.starts_with_addends:
+                self._fill_addends(args, work.tile, stages, warp)
             if config.lends:
                 self._fill_stage([], stages, 0, shape.depth, warp)
         queue.publish(None)

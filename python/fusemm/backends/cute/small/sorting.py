@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 from cutlass import Int32, Int64, cute
 
@@ -19,6 +19,7 @@ from ..isa.instructions import WARP
 
 _BLOCKS_PER_SM = 2
 _IN_FLIGHT = 8  # Loads that each thread issues before it uses the first.
+_RESULTS = ("ends", "sources", "sorted_weights", "places")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class SortArgs:
     sorted_weights: Address
     places: Address
     span: Size  # Experts in a block, if that is more than one.
+
+    def without_results(self) -> "SortArgs":
+        """For a launch that only reads the choices."""
+        return replace(self, ends=None, sources=None, sorted_weights=None, places=None)
 
 
 @dataclass(frozen=True)
@@ -80,12 +85,12 @@ class SortChoices:
         code = isa.load(self._address(args.weights, args.top_k, choice, self.weight_dtype), BITS[self.weight_dtype])
         return as_bits(convert.decode(code, self.weight_dtype))
 
-    def _choices(self, args: SortArgs) -> Iterator[tuple[Scalar, Scalar]]:
-        """This warp's share in order, as (index, expert). Past its end the expert is one that no block has."""
+    def choices(self, args: SortArgs, warp: Scalar, warps: int) -> Iterator[tuple[Scalar, Scalar]]:
+        """One warp's share in order, as (index, expert). Past its end the expert is one that no choice has."""
         count = Int32(args.choices)
         experts = Int32(args.experts)
-        share = quotient(count + (WARP * WARP - 1), WARP * WARP) * WARP
-        first = isa.warp_index() * share
+        share = quotient(count + (warps * WARP - 1), warps * WARP) * WARP
+        first = warp * share
         end = least(first + share, count)
         for start in loop(first, end, WARP * _IN_FLIGHT):
             choices = [start + step * WARP + isa.lane_index() for step in range(_IN_FLIGHT)]
@@ -101,7 +106,7 @@ class SortChoices:
         warp = isa.warp_index()
         earlier = Var(0)
         own = Var(0)
-        for _, found in self._choices(args):
+        for _, found in self.choices(args, isa.warp_index(), WARP):
             earlier.set(earlier.get() + Int32(found < expert))
             own.set(own.get() + Int32(found == expert))
         isa.store_shared(shared_base() + warp * 8, [_warp_sum(earlier.get()), _warp_sum(own.get())])
@@ -111,7 +116,7 @@ class SortChoices:
         local = expert < Int32(args.experts)
         isa.store(args.ends + Int64(expert) * 4, start + _warp_sum(each_own), live=local & (isa.thread_index() == 0))
         next_row = Var(start + _warp_sum(select(lane < warp, each_own, 0)))
-        for choice, found in self._choices(args):
+        for choice, found in self.choices(args, isa.warp_index(), WARP):
             mine = isa.ballot(found == expert)
             with when(found == expert):
                 row = next_row.get() + isa.count_bits(mine & ((Int32(1) << lane) - 1))
@@ -146,7 +151,7 @@ class SortManyChoices(SortChoices):
 
         earlier = Var(0)
         own = Var(0)
-        for _, found in self._choices(args):
+        for _, found in self.choices(args, isa.warp_index(), WARP):
             earlier.set(earlier.get() + Int32(found < first))
             in_span = isa.ballot((found >= first) & (found <= last))
             with when(in_span != 0):
@@ -158,7 +163,7 @@ class SortManyChoices(SortChoices):
         isa.store(args.ends + Int64(first + lane) * 4, expert_end, live=is_local & (isa.warp_index() == 0))
 
         next_row = Var(expert_end - total + in_earlier_warps)
-        for choice, found in self._choices(args):
+        for choice, found in self.choices(args, isa.warp_index(), WARP):
             is_ours = (found >= first) & (found <= last)
             in_span = isa.ballot(is_ours)
             with when(in_span != 0):
@@ -196,13 +201,12 @@ def _warp_sum(value: Scalar) -> Scalar:
     return isa.warp_reduce("add", value)
 
 
-def launch_sort(step: Route, sm_count: int) -> Launch:
+def sort_parts(step: Route) -> tuple[SortChoices, SortArgs, set[str]]:
+    """The plainest kernel for the step, its arguments, and the buffers that it writes."""
     tokens, top_k, _ = step.ids.shape
     rows_adjoin = tokens == 1 or step.ids.strides[0] == top_k
     compact = rows_adjoin and (top_k == 1 or step.ids.strides[1] == 1)
-    many = step.experts >= _BLOCKS_PER_SM * sm_count
-    kind = SortManyChoices if many else SortChoices
-    results = {name: getattr(step, name) for name in ("ends", "sources", "sorted_weights", "places")}
+    results = {name: getattr(step, name) for name in _RESULTS}
     args = SortArgs(
         choices=tokens * top_k,
         top_k=top_k,
@@ -210,6 +214,14 @@ def launch_sort(step: Route, sm_count: int) -> Launch:
         ids=ChoiceArgs(step.ids.buffer, *step.ids.strides[:2]),
         weights=ChoiceArgs(step.weights.buffer, *step.weights.strides[:2]),
         **results,
-        span=min(ceil_div(step.experts + 1, sm_count), WARP) if many else None,
+        span=None,
     )
-    return Launch(kind(step.ids.dtype, step.weights.dtype, compact), args, set(results.values()))
+    return SortChoices(step.ids.dtype, step.weights.dtype, compact), args, set(results.values())
+
+
+def launch_sort(step: Route, sm_count: int) -> Launch:
+    kernel, args, results = sort_parts(step)
+    if step.experts < _BLOCKS_PER_SM * sm_count:
+        return Launch(kernel, args, results)
+    span = min(ceil_div(step.experts + 1, sm_count), WARP)
+    return Launch(SortManyChoices(*astuple(kernel)), replace(args, span=span), results)

@@ -1,10 +1,12 @@
-"""A tile's addends: shallow 16-bit products, such as LoRA's, whose stages come before those of its own depth.
+"""A tile's addends: shallow 16-bit products, such as LoRA's, which take stages of their own.
 
+Those come before the stages of the tile's own depth, unless its product must be scaled first.
 Their operands take the places of the tile's own in a stage, so a stage is as deep as a line of the weights is long.
 Every K-loop takes them 16 of depth at a time and in the same order, and so gets the same bits.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,12 +15,16 @@ from cutlass import Int32
 from .....formats.layouts import ROWS
 from ...core.arguments import TileArgs
 from ...core.constants import STEP
+from ...core.scheduler import Tile
 from ...isa import instructions as isa
 from ...isa.dsl import Scalar, least, loop, quotient
 from ...operands.loaders import TmaLoader
 from ...operands.passes import Pass
 from ...spec import AddendSpec
+from .early_scales import CellsByWeight, apply_early_scales
 from .protocol import Consumer, KLoop, passes_of
+
+Multiply = Callable[[AddendSpec, Scalar], None]  # Takes that many steps of the current stage, and waits for its MMAs.
 
 
 class AddendPass(NamedTuple):
@@ -67,13 +73,23 @@ def with_addend_stages(count: Scalar, k_loop: KLoop, args: TileArgs) -> Scalar:
     return count
 
 
-def consume_addends(
-    k_loop: KLoop, consumer: Consumer, multiply: Callable[[AddendSpec, Scalar], None] | None
-) -> Consumer:
-    """Frees each of their stages after `multiply(spec, steps)`, which must wait for its MMAs.
+@contextmanager
+def between_addends(
+    k_loop: KLoop, consumer: Consumer, tile: Tile, multiply: Multiply | None, cells: CellsByWeight
+) -> Iterator[Consumer]:
+    """Surrounds the tile's own stages, and gives the consumer for those. An idle warpgroup has no `multiply`."""
+    if not k_loop.spec.early_scales:
+        yield _consume(k_loop, consumer, multiply)
+        return
+    assert not consumer.takes_turns, "the turn would have passed on before the addends"
+    yield consumer
+    if multiply:
+        apply_early_scales(k_loop, consumer.args, tile, cells)
+    _consume(k_loop, consumer, multiply)
 
-    Returns the consumer for the tile's own stages.
-    """
+
+def _consume(k_loop: KLoop, consumer: Consumer, multiply: Multiply | None) -> Consumer:
+    """Returns the consumer for any stages that follow."""
     stages = consumer.stages
     for addend in addend_passes(k_loop):
         for stage in loop(0, addend.stage_count(consumer.args)):

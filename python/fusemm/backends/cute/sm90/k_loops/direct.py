@@ -13,7 +13,7 @@ from ...core.constants import LINE_BYTES, MMA_ROWS, STRIP
 from ...core.kernel import TensorMaps
 from ...core.scheduler import Tile
 from ...epilogue.driver import Fetch
-from ...epilogue.fragments import CELLS, Fragment, from_accumulator
+from ...epilogue.fragments import CELLS, Fragment, from_accumulator, lane_column
 from ...epilogue.plan import LOADS_IN_FLIGHT, Staging
 from ...isa import instructions as isa
 from ...isa.dsl import Scalar, Var, loop, shared_base
@@ -24,7 +24,8 @@ from ...operands.shared_memory import SharedMemory, StageLayout
 from ...spec import AddendSpec, GemmSpec, TileShape
 from .. import wgmma
 from ..config import Config
-from .addends import consume_addends
+from .addends import between_addends
+from .early_scales import CellsByWeight
 from .protocol import Consumer, StageCopy, Strips, live_mmas, passes_of
 
 Accumulators = list[list[Var]]  # For each of a warpgroup's MMAs.
@@ -62,6 +63,14 @@ class StageMmas:
         shift = self._stages.index.get() * self._stage_units
         b_start = self._b_start + shift + (b_offset >> 4)
         wgmma.multiply([cells], self._spec.a, self._spec.b, [self._a_starts[mma] + shift], b_start, overwrite=True)
+
+
+def _cells_by_weight(accumulators: Accumulators) -> CellsByWeight:
+    """Of each eight columns a thread has two, each in two rows of every MMA."""
+    for first in range(0, len(accumulators[0]), 4):
+        for odd in range(2):
+            cells = [accumulator[first + lower + odd] for accumulator in accumulators for lower in (0, 2)]
+            yield 2 * first + lane_column() + odd, cells
 
 
 @dataclass(frozen=True)
@@ -106,6 +115,8 @@ class Direct(ABC):
             return "only warpgroups that share a tile can borrow a stage"
         if config.lends and self.spec.addends:
             return "the addends' stages could wait for the one that is lent"
+        if config.pingpong and self.spec.early_scales:
+            return "a warpgroup would pass its turn on before the addends"
         unrolls = not epilogue.heavy or (self.spec.pairing != "single" and epilogue.length <= _LONGEST_UNROLLED_PAIRS)
         if self.accumulator_registers > (_MOST_WITH_UNROLLED_EPILOGUE if unrolls else _MOST_WITH_ROLLED_EPILOGUE):
             return "the accumulator does not fit in registers"
@@ -138,12 +149,13 @@ class Direct(ABC):
         for live in live_mmas(tile, strips.mma_rows):
             rows = strips.mma_rows[:live]
             add = partial(self._add_stage, consumer, rows, accumulators[:live])
-            after_addends = consume_addends(self, consumer, add if live else None)
-            mmas = StageMmas(self, self.spec, consumer, rows)
-            if live:
-                self._accumulate(after_addends, tile, mmas, accumulators[:live])
-            else:
-                self._pass_over(after_addends, tile)
+            cells = _cells_by_weight(accumulators[:live])
+            with between_addends(self, consumer, tile, add if live else None, cells) as for_own_stages:
+                mmas = StageMmas(self, self.spec, consumer, rows)
+                if live:
+                    self._accumulate(for_own_stages, tile, mmas, accumulators[:live])
+                else:
+                    self._pass_over(for_own_stages, tile)
 
         def fetch(mma: int, run: int, side: int) -> Fragment:
             first = CELLS * self.shape.accumulator_run(run, side)

@@ -5,7 +5,7 @@ their own size. The accumulator comes out transposed, and is turned in shared me
 products and their order are those of `Overlapped`, and so are the result's bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
@@ -20,7 +20,7 @@ from ...core.constants import LINE_BYTES, MMA_ROWS, PIECE_BYTES, STEP, STRIP
 from ...core.kernel import TensorMaps
 from ...core.scheduler import Tile
 from ...epilogue.driver import Fetch
-from ...epilogue.fragments import CELLS, Fragment, from_accumulator
+from ...epilogue.fragments import CELLS, Fragment, from_accumulator, lane_row
 from ...epilogue.plan import LOADS_IN_FLIGHT, Staging
 from ...isa import instructions as isa
 from ...isa.dsl import Scalar, Var, loop, select, shared_base
@@ -36,7 +36,8 @@ from ...operands.shared_memory import SharedMemory, StageLayout
 from ...spec import AddendSpec, GemmSpec, TileShape
 from .. import wgmma
 from ..config import Config
-from .addends import consume_addends
+from .addends import between_addends
+from .early_scales import CellsByWeight
 from .protocol import CONSUMER_THREADS, Consumer, Mover, StageCopy, Strips, live_mmas
 from .transposing import transposed
 
@@ -56,6 +57,12 @@ class Reader(Protocol):
 
     def read(self, step: int) -> list[list[Scalar]]:
         """Each MMA's four registers, at that step into the stage's depth."""
+
+
+def cells_by_weight(accumulators: list[list[Var]], row_of: Callable[[int, int], Scalar]) -> CellsByWeight:
+    """A thread has two rows of each MMA. `row_of(mma, lower)` is their place among the tile's weights."""
+    for (mma, accumulator), lower in product(enumerate(accumulators), range(2)):
+        yield row_of(mma, lower), [cell for number, cell in enumerate(accumulator) if (number >> 1) & 1 == lower]
 
 
 @dataclass(frozen=True)
@@ -199,8 +206,9 @@ class RegisterWeights:
         for live in live_mmas(tile, range(0, shape.m, self._token_grain)):
             used = [cells[: live * self._token_grain // 2] for cells in accumulators] if live else []
             add = partial(self._add_stage, consumer, [own_row + offset for offset in offsets], used)
-            consume_addends(self, consumer, add if live else None)
-            self._accumulate(consumer, tile, used, reader)
+            cells = cells_by_weight(used, lambda mma, lower: own_row + offsets[mma] + lane_row() + 8 * lower)
+            with between_addends(self, consumer, tile, add if live else None, cells):
+                self._accumulate(consumer, tile, used, reader)
         turned = transposed(accumulators, shape.m, consumer)
 
         def fetch(mma: int, run: int, side: int) -> Fragment:

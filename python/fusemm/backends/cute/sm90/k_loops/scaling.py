@@ -97,7 +97,7 @@ class Scaling(Direct):
         consumer.await_stage(first=True, last=count == 1)
         scales.request(stages.index.get())
         issue(*chunks[0])
-        if not self.spec.addends:
+        if not self.spec.starts_with_addends:
             zero = isa.settled(Float32(0))  # A plain zero would have the totals cleared before the first MMA.
             for total in (total for cells in totals for total in cells):
                 total.set(zero)

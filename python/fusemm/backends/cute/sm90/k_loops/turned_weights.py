@@ -14,9 +14,9 @@ from ...isa.dsl import Scalar, Var, shared_base
 from ...operands.decoders import PAIR_PLACES
 from ...operands.turned import TurnedDecoder, row_in_run, turned_scales
 from ...spec import PANEL
-from .addends import consume_addends
+from .addends import between_addends
 from .protocol import Consumer, Strips, live_mmas
-from .register_weights import RegisterWeights
+from .register_weights import RegisterWeights, cells_by_weight
 from .transposing import transposed_by_runs
 
 _MMAS = RUN // STRIP  # Over which a warp's run is spread.
@@ -50,8 +50,10 @@ class TurnedWeights(RegisterWeights):
         addend_rows = [own_row + row_of(lane & 7, mma, (lane >> 3) & 1) - (lane & 15) for mma in range(_MMAS)]
         for live in live_mmas(tile, range(0, self.shape.m, MMA_ROWS)):
             used = [cells[: live * MMA_ROWS // 2] for cells in accumulators] if live else []
-            consume_addends(self, consumer, partial(self._add_stage, consumer, addend_rows, used) if live else None)
-            self._accumulate(consumer, tile, used, reader)
+            add = partial(self._add_stage, consumer, addend_rows, used)
+            cells = cells_by_weight(used, lambda mma, lower: own_row + row_of(lane >> 2, mma, lower))
+            with between_addends(self, consumer, tile, add if live else None, cells):
+                self._accumulate(consumer, tile, used, reader)
         first_rows = [row_of(lane >> 2, mma, 0) for mma in range(_MMAS)]
         by_tokens = transposed_by_runs(accumulators, first_rows, self.shape.m, consumer)
 
