@@ -61,12 +61,17 @@ def _operations(w: Workload) -> Iterator[tuple]:
     yield f"{layer.name}.backward", layer.backward, arrays | saved | {"grad": w.dy[:tokens], "wanted": tuple(arrays)}
 
 
+def _always_gathering(step: FusedStep) -> FusedStep:
+    """Without `places`, no lowering can put a sorted copy in the place of a gather."""
+    return replace(step, a=replace(step.a, places=None), b=replace(step.b, places=None))
+
+
 def products(w: Workload) -> dict[str, FusedStep]:
     """Every GEMM of the workload's fusions and layer, and the forward ones again with quantised weights."""
     found = {}
     for name, operation, arguments in _operations(w):
         steps = [step for step in operation.program(arguments)[0].steps if isinstance(step, FusedStep) and step.a]
-        for number, step in enumerate(steps):
+        for number, step in enumerate(map(_always_gathering, steps)):
             found[f"{name}.{number}"] = step
             for packing in ("mxfp8", "nvfp4") if name.endswith("forward") else ():
                 declared = FORMATS[packing]

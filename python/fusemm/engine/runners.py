@@ -131,10 +131,12 @@ class DeviceRunner:
             scope.update({f"allocate{numbers[name]}": allocators.pop(name) for name in new})
             define({name: f"allocate{numbers[name]}()" for name in new})
 
-        define({name: f"arguments[{name!r}]" for name in self.program.given})
+        spent = self.program.spent
+        define({name: f"arguments[{name!r}]" for name in self.program.given if name not in spent})
+        define({name: f"arguments.pop({name!r})" for name in spent})
         if self._allocated_bytes() < _FEW_BYTES:
             allocate(last_uses)
-        temporaries = [name for name in allocators if name not in self.program.outputs]
+        temporaries = [name for name in (*allocators, *spent) if name not in self.program.outputs]
 
         for index, launch in enumerate(launches):
             allocate(launch.buffers.values())

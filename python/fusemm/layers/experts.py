@@ -7,7 +7,7 @@ kept for the backward pass is the pre-activation and twelve bytes a row.
 from ..formats.dtypes import F32, I32, I64, WIDE
 from ..formats.layouts import ROWS, ceil_div
 from ..program.call import MAX_EXTENT, Call
-from ..program.steps import Operand, Route, View
+from ..program.steps import Operand, Route, Spread, View
 from .dense import TOKENS, TwoProjections, through_down_projection
 from .layer import Input, Layer, Options, Result, Results, Role, Shapes
 from .passes import Pass
@@ -15,8 +15,6 @@ from .projection import Projection
 
 # What `Route` makes for each row or choice, and the dtypes.
 _ROUTING = {"sources": I32, "sorted_weights": F32, "places": I32}
-# Gathering costs a weight gradient about 10% on an H200. From this width on, a passing copy of the rows costs less.
-_WIDE_EXPERT = 2048
 _EXPERTS = TwoProjections("E")
 
 
@@ -55,6 +53,11 @@ def _inputs(p: Pass) -> tuple[View, View, Projection, Projection]:
     return x, ids, *_EXPERTS.read(p, x)
 
 
+def _gathered(tokens: View) -> Operand:
+    """Each row's token."""
+    return Operand(tokens, gather="sources", places="places")
+
+
 def _forward(call: Call) -> None:
     p = Pass(call, MOE)
     x, ids, up, down = _inputs(p)
@@ -68,17 +71,16 @@ def _forward(call: Call) -> None:
     call.program.steps.append(Route(ids, weights, p.groups, "ends", *_ROUTING))
     hidden = p.temporary("hidden", rows, down.depth)
     results = p.temporary("results", rows, down.width)
-    up.project_and_activate(Operand(x, gather="sources"), rows, hidden, scale="sorted_weights")
+    up.project_and_activate(_gathered(x), rows, hidden, scale="sorted_weights")
     down.project(Operand(hidden), rows, results, scale="sorted_weights")
     p.combine(results, "places", top_k, y)
 
 
-def _sorted_rows(p: Pass, tokens: View, rows: int, copied: bool) -> Operand:
-    """Each row's token: as a copy, or to be gathered by the GEMM that reads it."""
-    if not copied:
-        return Operand(tokens, gather="sources")
-    copy = p.temporary(f"{tokens.buffer}.sorted", rows, tokens.shape[1])
-    p.combine(p.compact_copy(tokens, f"{tokens.buffer}.compact"), "sources", 1, copy)
+def _sorted_copy(p: Pass, tokens: View, top_k: int) -> Operand:
+    """The same as `_gathered`, for steps that cannot gather."""
+    count, width, _ = tokens.shape
+    copy = p.temporary(f"{tokens.buffer}.sorted", count * top_k, width)
+    p.call.program.steps.append(Spread(p.compact_copy(tokens, f"{tokens.buffer}.compact"), "places", top_k, copy))
     return Operand(copy)
 
 
@@ -98,17 +100,17 @@ def _backward(call: Call) -> None:
     grad = p.view("grad", (tokens, down.width))
     call.use("ends")
     call.use("sources")
+    call.use("places")
 
     router_gradient = None  # In the order of the rows.
     if "expert_weights" in p.wanted:
         call.temporary("grad.sorted_weights", F32, (rows,), fill=0)
         router_gradient = call.vector("grad.sorted_weights", (F32,), (ROWS, rows))
 
-    # Only a GEMM can gather, so an elementwise step over the rows needs their copy too.
-    is_wide = down.depth >= _WIDE_EXPERT
+    # Only a GEMM can gather, so an elementwise step over the rows needs their copy.
     passes_bias = call.has("bias_down") and ("expert_weights" in p.wanted or "bias_down" in p.wanted)
     scales_outgoing = down.is_trained and not p.scales_hidden
-    outgoing = _sorted_rows(p, grad, rows, copied=(is_wide and down.trains_weight) or passes_bias or scales_outgoing)
+    outgoing = _sorted_copy(p, grad, top_k) if passes_bias or scales_outgoing else _gathered(grad)
     pre_gradient = through_down_projection(outgoing, rows, up, down, "sorted_weights", router_gradient)
     if passes_bias:
         _through_down_bias(p, outgoing.values, router_gradient)
@@ -121,8 +123,7 @@ def _backward(call: Call) -> None:
         up.store_input_gradient(pre_gradient, x_rows)
         p.combine(x_rows, "places", top_k, p.view(p.gradient("x"), x.shape[:2]))
     # The largest gradient comes last, once the rows above are freed.
-    incoming = _sorted_rows(p, x, rows, copied=is_wide and up.trains_weight) if up.needs_tokens else None
-    up.weight_gradients(pre_gradient, incoming)
+    up.weight_gradients(pre_gradient, _gathered(x))
 
 
 MOE: Layer = Layer(

@@ -191,5 +191,12 @@ class Layer:
 
     def run_backward(self, arrays: Mapping[str, Array], options: Options, wanted: tuple[str, ...]) -> dict[str, Array]:
         """`arrays` holds the inputs, what was saved, and "grad". A weight's gradient among them is added to."""
-        arguments = {**arrays, "options": options, "wanted": wanted}
-        return self.backward.runner(arguments, True, False)(arguments, None)
+        return self.run_backward_spending({**arrays}, options, wanted)
+
+    def run_backward_spending(
+        self, arrays: dict[str, Any], options: Options, wanted: tuple[str, ...]
+    ) -> dict[str, Array]:
+        """The same, but it changes `arrays`. What was saved, and is held nowhere else, is freed after its last use."""
+        arrays["options"] = options
+        arrays["wanted"] = wanted
+        return self.backward.runner(arrays, True, False)(arrays, None)

@@ -205,6 +205,7 @@ class Projection:
         p = self.p
         rows, width, _ = e.shape(p.gated)
         saved = e.load(p.view("pre", (rows, width)), p.gated)
+        p.call.program.spent.append("pre")
         activated, slopes = activation.apply(e, p.options.activation, p.options.constants, saved)
         sides = [incoming * scale * slope for slope in slopes]
         gradient = e.join(*sides) if p.gated else sides[0]

@@ -117,7 +117,8 @@ class _Eager(torch.autograd.Function):
         if torch.is_grad_enabled() or needs_operator(tensors):
             gradients = torch_ops.backward(layer, tensors, options, tuple(wanted))
         else:
-            gradients = layer.run_backward(tensors, options, tuple(wanted))
+            ctx.maybe_clear_saved_tensors()  # Unless the graph is to be retained.
+            gradients = layer.run_backward_spending(tensors, options, tuple(wanted))
         keys = map(gradient_name, names)
         return None, *[None if key in tensors else gradients.get(key) for key in keys]
 

@@ -57,6 +57,7 @@ class Operand:
     tensor_scale: View | None = None
     # Up's weights, where gate's and up's are two arrays of one shape. Only for `b`, with the pairing "halves".
     second_half: "Operand | None" = None
+    places: str | None = None  # The inverse of `gather`, as `Spread` takes it. A GPU may then copy instead.
 
     @property
     def parts(self) -> dict[str, View]:
@@ -269,6 +270,16 @@ class Combine:
 
 
 @dataclass(frozen=True)
+class Spread:
+    """Row i of `source` is copied to the rows `places[i, :count]` of `target`, but for -1. Both are compact."""
+
+    source: View
+    places: str
+    count: int
+    target: View
+
+
+@dataclass(frozen=True)
 class Custom:
     """A user's kernel. `host`, if there is one, takes `arrays`, `scalars` and `others` in the kernel's order."""
 
@@ -282,7 +293,8 @@ class Custom:
 
 
 Quantizing = QuantizeRows | QuantizeSquares | ConvertRows
-Step = FusedStep | Fill | BlockMax | Quantizing | ChooseExperts | LogitGradient | Route | Combine | Custom
+Routing = ChooseExperts | LogitGradient | Route | Combine | Spread
+Step = FusedStep | Fill | BlockMax | Quantizing | Routing | Custom
 
 
 class Buffer(NamedTuple):
@@ -311,6 +323,8 @@ class Program:
     given: list[str] = field(default_factory=list)  # The caller's arrays that it uses, outputs included.
     allocations: dict[str, Buffer] = field(default_factory=dict)
     outputs: list[str] = field(default_factory=list)  # Allocated or given.
+    # Given arrays that a runner may take out of its arguments, so that they can be freed after their last use.
+    spent: list[str] = field(default_factory=list)
     idle_sms: int = 0
     batch_invariant: bool = True  # This and the next are for each `FusedStep` that is added.
     spares_memory: bool = False

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ...formats.dtypes import BF16, I32, byte_size
@@ -20,6 +21,7 @@ from ...program.steps import (
     QuantizeRows,
     QuantizeSquares,
     Route,
+    Spread,
     Step,
     View,
 )
@@ -33,6 +35,7 @@ from .core.order import Order, most_workers
 from .operands.copies import OperandPlan
 from .operands.product import AddendPlan, Chosen, Product
 from .rewriting.addends import with_addends_merged
+from .rewriting.sorted_copies import with_sorted_copies
 from .rewriting.split_depth import slice_count, with_depths_split
 from .sm90 import plan as sm90
 from .small import sums
@@ -47,6 +50,7 @@ from .small.quantize_squares import launch_squares
 from .small.router import launch_choice, launch_logit_gradient
 from .small.sorting import launch_sort
 from .small.sorting_in_chunks import launch_in_chunks, suits_chunks
+from .small.spread import launch_spread
 from .spec import Choice
 from .streaming import launching
 from .streaming.kernel import StreamingGemm
@@ -93,7 +97,9 @@ class Lowering:
         self._sort: Launch | None = None  # Whose work a streaming product has done.
         self._counters: list[tuple[str, int]] = []  # Cleared, and not yet used.
         steps = with_depths_split(steps, self._slice_count, self._new_scratch)
-        remaining = deque(with_addends_merged(steps) if target.mainloop == HOPPER else steps)
+        if target.mainloop == HOPPER:
+            steps = with_sorted_copies([*with_addends_merged(steps)], partial(self._new_scratch, label="sorted"))
+        remaining = deque(steps)
         while remaining:
             step = remaining.popleft()
             if remaining and self._lower_together(step, remaining[0]):
@@ -154,6 +160,8 @@ class Lowering:
             self._add(launch_sort(step, self.target.sm_count))
         elif isinstance(step, Combine):
             self._add(launch_combine(step))
+        elif isinstance(step, Spread):
+            self._add(launch_spread(step))
         elif isinstance(step, QuantizeRows):
             self._add(launch_quantize(step))
         elif isinstance(step, QuantizeSquares):
@@ -179,8 +187,8 @@ class Lowering:
             launch.kernel = Baseline(launch.kernel)
         self.launches.append(launch)
 
-    def _new_scratch(self, dtype: str, count: int) -> str:
-        name = f"scratch.{len(self.scratch)}"
+    def _new_scratch(self, dtype: str, count: int, label: str = "scratch") -> str:
+        name = f"{label}.{len(self.scratch)}"
         self.scratch[name] = max(byte_size(dtype, count), PIECE_BYTES)
         return name
 

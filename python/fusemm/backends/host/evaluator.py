@@ -18,6 +18,7 @@ from ...program.steps import (
     QuantizeRows,
     QuantizeSquares,
     Route,
+    Spread,
 )
 from . import fp8
 from .fused import run_fused
@@ -53,6 +54,8 @@ def run(program: Program, addresses: Mapping[str, int], scalars: Mapping[str, fl
                 _route(step, memory)
             elif isinstance(step, Combine):
                 _combine(step, memory)
+            elif isinstance(step, Spread):
+                _spread(step, memory)
             else:
                 run_fused(step, memory, scalars)
 
@@ -113,3 +116,12 @@ def _combine(step: Combine, memory: Memory) -> None:
         present = terms >= 0
         total[present] += source[terms[present]]
     memory.write(step.target, Rows.all_of(step.target), None, total)
+
+
+def _spread(step: Spread, memory: Memory) -> None:
+    source = memory.read(step.source, Rows.all_of(step.source))
+    places = memory.flat(step.places, I32, len(source) * step.count)
+    (choices,) = np.nonzero(places >= 0)
+    copy = np.zeros(step.target.shape[:2], F32)
+    copy[places[choices]] = source[choices // max(step.count, 1)]
+    memory.write(step.target, Rows.all_of(step.target), None, copy)

@@ -1,4 +1,4 @@
-"""How tiles pass between a cluster's roles: from the counter to its producers, and from those to the consumers."""
+"""How tiles pass between a cluster's roles: from the counter to the warps that schedule, and from those to the rest."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ _PRODUCER_BARRIER = 3
 
 
 class TileQueue:
-    """Hands tiles from the warp that schedules to the consumers. A negative group ends the work.
+    """Hands tiles from the warp that schedules to those that work on them. A negative group ends the work.
 
     An arrival orders only its own thread's accesses, so one lane of each warp both reads a record and frees it.
     """
@@ -44,8 +44,9 @@ class TileQueue:
     def _record(self) -> Scalar:
         return self._address + self._ring.index.get() * _RECORD_BYTES
 
-    def publish(self, tile: Tile | None) -> None:
-        fields = [-1] * 8 if tile is None else [*tile, 0]
+    def publish(self, tile: Tile | None, note: Scalar = 0) -> None:
+        """`note` is a word for the readers that take `each_with_note`."""
+        fields = [-1] * 8 if tile is None else [*tile, note]
         with when(isa.warp_index() == self._publisher):  # One thread alone would make all that follows divergent.
             self._ring.await_empty()
         with when(isa.thread_index() == self._publisher * isa.WARP):
@@ -55,8 +56,16 @@ class TileQueue:
         self._ring.advance()
 
     def each(self) -> Iterator[Tile]:
-        """A consumer's run-time loop over the tiles."""
-        fields = [Var(0) for _ in Tile._fields]
+        """A reader's run-time loop over the tiles."""
+        for words in self._each_record(len(Tile._fields)):
+            yield Tile(*words)
+
+    def each_with_note(self) -> Iterator[tuple[Tile, Scalar]]:
+        for *words, note in self._each_record(len(Tile._fields) + 1):
+            yield Tile(*words), note
+
+    def _each_record(self, length: int) -> Iterator[list[Scalar]]:
+        fields = [Var(0) for _ in range(length)]
 
         def receive() -> Scalar:
             self._ring.await_full(pause="@!p nanosleep.u32 32;")  # This wait can be long, and spinning costs power.
@@ -68,7 +77,7 @@ class TileQueue:
             return isa.settled(fields[0].get()) >= 0
 
         for _ in repeat_while(receive):
-            yield Tile(*(isa.settled(field.get()) for field in fields))
+            yield [isa.settled(field.get()) for field in fields]
             for field in fields:  # Or the other lanes would keep them in registers for ever.
                 field.set(0)
             self._ring.advance()
@@ -82,13 +91,15 @@ class TileCounter:
 
     bytes = _CLAIMS * (BARRIER_BYTES + 4)
 
-    def __init__(self, address: Scalar, cluster: int, threads: int, order: OrderArgs) -> None:
+    def __init__(self, address: Scalar, cluster: int, warps: range, order: OrderArgs) -> None:
+        """All of `warps` schedule, in step."""
         self._address = address
         self._cluster = cluster
-        self._threads = threads
+        self._threads = len(warps) * isa.WARP
+        self._is_first_thread = isa.thread_index() == warps.start * isa.WARP
         self._counter = order.counters + order.counter * 4
         self._dynamic = order.dynamic != 0
-        self._leads = (isa.thread_index() == 0) & ((cute.arch.block_idx()[0] & (cluster - 1)) == 0)
+        self._leads = self._is_first_thread & ((cute.arch.block_idx()[0] & (cluster - 1)) == 0)
         self._count = Var(0)
         self._claimed = Var(0)
 
@@ -121,11 +132,11 @@ class TileCounter:
                 places = f"mapa.shared::cluster.u32 w, $0, {rank}; mapa.shared::cluster.u32 b, $1, {rank};"
                 send = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [w], $2, [b];"
                 ptx(f"{{ .reg .b32 w, b; {places} {send} }}", word, barrier, self._claimed.get())
-        with when((isa.thread_index() == 0) & ~self._leads):
+        with when(self._is_first_thread & ~self._leads):
             ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], 4;", barrier)
 
 
-# Every tile takes a stage, so one block's producer leads the other's by at most the stages and a tile.
+# Every tile takes a stage, so one block's scheduler leads the other's by at most the stages and two tiles.
 # The ring of claims is longer than that, and so needs no "empty" barriers.
-assert MAX_STAGES + 1 < _CLAIMS
+assert MAX_STAGES + 2 < _CLAIMS
 assert TileQueue.bytes + TileCounter.bytes + MAX_STAGES * STAGE_CONTROL_BYTES <= CONTROL_BYTES

@@ -1,7 +1,7 @@
 """Hopper's shell: a persistent, warp-specialised kernel that holds a K-loop.
 
-Warpgroup 0 produces. Its first warp runs the scheduler, queues each tile and fills the stages by TMA; the other three
-join in only for `cp.async`. Warpgroups 1 and 2 consume: the K-loop, then the epilogue, warp by warp.
+Warpgroup 0 produces: it finds each tile, queues it and fills the stages (`producer.py`). Warpgroups 1 and 2 consume:
+the K-loop, then the epilogue, warp by warp.
 
   stage full   one arrival with the TMA bytes, plus one from each copying thread
   stage empty  one arrival from each warp that read it, in every block of the cluster
@@ -11,38 +11,24 @@ join in only for `cp.async`. Warpgroups 1 and 2 consume: the K-loop, then the ep
 
 from dataclasses import dataclass
 
-from cutlass import cute
-
 from ..core.arguments import TileArgs
 from ..core.barriers import BorrowedStage, Stages
 from ..core.constants import CONSUMER_WARPS
 from ..core.kernel import Footprint, Geometry, TensorMaps
-from ..core.scheduler import Assignment, Scheduler, Tile
+from ..core.scheduler import Tile
 from ..core.tile_queue import TileCounter, TileQueue
 from ..epilogue.driver import EpilogueDriver
 from ..epilogue.tensor_io import subtile_maps
 from ..isa import instructions as isa
 from ..isa import tma
-from ..isa.dsl import Scalar, branches, greatest, loop, ptx, quotient, select, shared_base, when
-from ..operands.loaders import Sharing
-from ..operands.passes import Pass, begin_pass, stages_per_pass, tensor_maps
+from ..isa.dsl import Scalar, branches, ptx, shared_base, when
+from ..operands.passes import stages_per_pass, tensor_maps
 from ..spec import GemmSpec
 from .config import Config
 from .k_loops.addends import addend_passes, with_addend_stages
-from .k_loops.protocol import (
-    CONSUMER_THREADS,
-    PRODUCER_THREADS,
-    TURN_BARRIER,
-    Consumer,
-    KLoop,
-    Mover,
-    StageCopy,
-    passes_of,
-)
+from .k_loops.protocol import CONSUMER_THREADS, PRODUCER_THREADS, TURN_BARRIER, Consumer, KLoop, passes_of
+from .producer import PRODUCER_WARPS, Producer, Roles
 
-_PRODUCER_WARPS = PRODUCER_THREADS // isa.WARP
-_CLAIM_AHEAD = 4  # Stages before a tile's last, which is enough to hide the atomic that claims the next tile.
-_BOTH_BLOCKS = 0b11
 # Of a producer's thread and of a consumer's.
 _REGISTERS = (40, 232)
 _REGISTERS_WITH_COPIES = (56, 224)
@@ -87,17 +73,16 @@ class HopperGemm:
     def run(self, args: TileArgs) -> None:
         config = self.config
         memory = self.k_loop.memory
-        copies = self.k_loop.needs_copy_threads
-        producers = PRODUCER_THREADS if copies else isa.WARP
+        roles = Roles.of(self.k_loop)
         warp = isa.warp_index()
         control = isa.settled(shared_base() + memory.control_offset)
-        queue = TileQueue(control, CONSUMER_WARPS)
-        counter = TileCounter(control + TileQueue.bytes, config.cluster, producers, args.order)
+        queue = TileQueue(control, CONSUMER_WARPS + roles.queue_readers, roles.scheduling.start)
+        counter = TileCounter(control + TileQueue.bytes, config.cluster, roles.scheduling, args.order)
         stages = Stages(control + TileQueue.bytes + TileCounter.bytes, memory.stages, config.cluster, config.lends)
         with when(warp == 0):
             queue.initialize()
             counter.initialize()
-            stages.initialize(producers=1 + producers if copies else 1, consumers=4 * config.warpgroups_per_tile)
+            stages.initialize(producers=roles.arrivals, consumers=4 * config.warpgroups_per_tile)
             ptx("fence.mbarrier_init.release.cluster;")
         with when(warp == 1):
             for tensor_map in args.maps.values():
@@ -106,84 +91,13 @@ class HopperGemm:
         isa.await_earlier_kernels(args.order.admits_next)
         copies_values = not all(loader.tma_bytes for loader in passes_of(self.k_loop)[0])
         producer_registers, consumer_registers = _REGISTERS_WITH_COPIES if copies_values else _REGISTERS
-        for producing in branches(warp < _PRODUCER_WARPS):
+        for producing in branches(warp < PRODUCER_WARPS):
             if producing:
                 isa.set_registers(producer_registers)
-                with when(warp < producers // isa.WARP):
-                    self._produce(args, queue, counter, stages, warp)
+                Producer(self.k_loop, args, queue, counter, stages, warp).run()
             else:
                 isa.set_registers(consumer_registers)
-                self._consume(args, queue, stages, warp - _PRODUCER_WARPS)
-
-    def _copies(self, args: TileArgs, loaders: Pass, work: Assignment) -> list[StageCopy]:
-        rank = cute.arch.block_idx()[0] & (self.config.cluster - 1)
-        a_sharing = Sharing(work.shares_rows, rank, _BOTH_BLOCKS)
-        b_sharing = Sharing(~work.shares_rows, rank, _BOTH_BLOCKS)
-        values = begin_pass(self.k_loop.shape, loaders, args, work.tile, a_sharing, b_sharing)
-        return self.k_loop.copies(args, work.tile, values)
-
-    def _fill_stage(
-        self, copies: list[StageCopy], stages: Stages, step: Scalar, stage_depth: int, warp: Scalar
-    ) -> None:
-        """That of number `step` in its pass."""
-
-        def start(copy: StageCopy) -> None:
-            target = shared_base() + stages.index.get() * copy.between_stages + copy.offset
-            copy.start(target, step * stage_depth + copy.depth, stages.full)
-
-        by_mover = {mover: [copy for copy in copies if copy.mover == mover] for mover in Mover}
-        tma_bytes = sum(copy.tma_bytes for copy in copies)
-        stages.await_empty()
-        with when(warp == 0 if self.k_loop.needs_copy_threads else True):
-            # The arrival publishes any plain stores. Bytes may come before they are announced.
-            arrives_last = bool(by_mover[Mover.FIRST_WARP])
-            if not arrives_last:
-                stages.expect(tma_bytes)
-            for copy in (*by_mover[Mover.TMA], *by_mover[Mover.FIRST_WARP]):
-                start(copy)
-            if arrives_last:
-                stages.expect(tma_bytes)
-        if self.k_loop.needs_copy_threads:
-            for copy in by_mover[Mover.THREADS]:
-                start(copy)
-            stages.arrive_after_copies()
-        stages.advance()
-
-    def _fill_addends(self, args: TileArgs, tile: Tile, stages: Stages, warp: Scalar) -> None:
-        between = self.k_loop.memory.layout.operand_bytes
-        for addend in addend_passes(self.k_loop):
-            values = begin_pass(self.k_loop.shape, addend.loaders, args, tile)
-            copies = [StageCopy.of(loader, start, between) for loader, start in values]
-            for step in loop(0, addend.stage_count(args)):
-                self._fill_stage(copies, stages, step, addend.stage_depth, warp)
-
-    def _produce(self, args: TileArgs, queue: TileQueue, counter: TileCounter, stages: Stages, warp: Scalar) -> None:
-        config = self.config
-        shape = self.k_loop.shape
-        passes = passes_of(self.k_loop)
-        block = cute.arch.block_idx()[0]
-        scheduler = Scheduler(
-            self.spec.kind, shape.m, shape.columns, config.cluster, config.walk, args.problem, args.order.band
-        )
-        for work in scheduler.assignments(quotient(block, config.cluster), counter.after, block & (config.cluster - 1)):
-            queue.publish(work.tile._replace(row_end=select(work.exists, work.tile.row_end, 0)))
-            if self.spec.starts_with_addends:
-                self._fill_addends(args, work.tile, stages, warp)
-            for loaders in passes:
-                copies = self._copies(args, loaders, work)
-                count = stages_per_pass(shape, work.tile)
-                before_claim = greatest(count - _CLAIM_AHEAD, 0) if loaders == passes[-1] else count
-                for step in loop(0, before_claim):
-                    self._fill_stage(copies, stages, step, shape.depth, warp)
-            counter.claim()
-            for step in loop(before_claim, count):
-                self._fill_stage(copies, stages, step, shape.depth, warp)
-            if not self.spec.starts_with_addends:
-                self._fill_addends(args, work.tile, stages, warp)
-            if config.lends:
-                self._fill_stage([], stages, 0, shape.depth, warp)
-        queue.publish(None)
-        stages.drain()
+                self._consume(args, queue, stages, warp - PRODUCER_WARPS)
 
     def _consume(self, args: TileArgs, queue: TileQueue, stages: Stages, warp: Scalar) -> None:
         k_loop = self.k_loop

@@ -24,7 +24,10 @@ from .k_loops.staged_scales import suit_tma
 from .k_loops.turned_weights import TurnedWeights
 from .kernel import HopperGemm
 
-_LEAST_CLAIMED_CYCLES = 200_000  # About 0.1 ms. Below that the counter's launch costs more than claiming gains.
+# From which claiming tiles gains more than clearing its counter costs. 200,000 are about 0.1 ms.
+_LEAST_UNEVEN_CYCLES = 200_000
+_LEAST_EVEN_CYCLES = 1_000_000  # Equal tiles drift apart only slowly, until they no longer share operands in L2.
+_LEAST_GATHERED_DEPTH = 1024  # Of a group. With less, a producer that gathers along it has no time to claim.
 
 
 class Plan(NamedTuple):
@@ -39,10 +42,16 @@ class Plan(NamedTuple):
     def order(self) -> Order:
         config = self.k_loop.config
         problem = self.product.step.problem
-        # Uneven groups make uneven tiles. A producer that gathers along the depth has no time to spare for claiming.
-        uneven = problem.kind == "ragged_rows" or (problem.kind == "ragged_depth" and not self.k_loop.spec.gathers)
         tile_length = config.tile_m if config.walk == ROWS else config.tile_n
-        return Order(band(problem, tile_length, config.walk), uneven and self.cycles() > _LEAST_CLAIMED_CYCLES)
+        return Order(band(problem, tile_length, config.walk), self._claims_tiles)
+
+    @property
+    def _claims_tiles(self) -> bool:
+        problem = self.product.step.problem
+        gathers_depth = problem.kind == "ragged_depth" and self.k_loop.spec.gathers
+        if gathers_depth and problem.depth < _LEAST_GATHERED_DEPTH * problem.groups:
+            return False
+        return self.cycles() > (_LEAST_EVEN_CYCLES if problem.kind == "dense" else _LEAST_UNEVEN_CYCLES)
 
 
 def _rows_in_one_block(step: FusedStep, config: Config) -> int:
