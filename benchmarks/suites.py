@@ -98,8 +98,7 @@ SUITES = {
         "layer_suites.lora",
         _LARGE_GROUPED,
         "Adapters of rank 16 on both projections, over frozen weights in each format. The time is that of the frozen "
-        "bf16 layer without them: its forward pass, and the gradients of the tokens and the router's weights. NVFP4's "
-        "tensor scale keeps an adapter's product out of the weight's GEMM, so that it passes through memory.",
+        "bf16 layer without them: its forward pass, and the gradients of the tokens and the router's weights.",
         compiles_peers=False,
     ),
     "decode": Suite(

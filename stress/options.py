@@ -47,6 +47,7 @@ CASES = {
     "moe with LoRA on int4": Case(MOE, {"lora_scale": 0.5}, has_adapters=True, weights="int4"),
     "moe with LoRA on nvfp4": Case(MOE, {"lora_scale": 0.5}, has_adapters=True, weights="nvfp4"),
     "moe sorted in chunks": Case(MOE, {}, n=64, k=32, rows=(8201,)),
+    "moe with sorted copies": Case(MOE, {}, n=2048, k=32, rows=(400,)),
     "linear with a split depth": Case(LINEAR, {"batch_invariant": False}, n=256, k=3072),
     "linear with a split depth on int4": Case(LINEAR, {"batch_invariant": False}, weights="int4", n=256, k=3072),
     "moe with a split depth on mxfp4": Case(MOE, {"batch_invariant": False}, weights="mxfp4", n=256, k=2560),

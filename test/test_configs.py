@@ -50,19 +50,27 @@ def product(rows, width=256, depth=256, packing=None, experts=0, dtype=oracle.BF
     return replace(step, problem=step.problem._replace(rows=rows, columns=width, depth=depth))
 
 
+def weight_gradient(rows_in_a_group, groups=256):
+    """The step, resized without the memory."""
+    x = np.ones((8, 64), oracle.BF16)
+    with operation.recording() as programs:
+        fusemm.grouped_gemm_wgrad_wrapper_sm100(x.T, x, None, None, np.full(groups, 8, np.int32))
+    step = next(step for step in programs[-1].steps if isinstance(step, FusedStep) and step.a)
+    return replace(step, problem=step.problem._replace(rows=1536, columns=2048, depth=rows_in_a_group * groups))
+
+
 @pytest.mark.parametrize("forced", config.CONFIGS, ids=label)
 def test_each_config_compiles(forced, tmp_path):
     packing = (None, *FORMATS)[SWAPPED.index(forced) % 4] if forced.swapped else None
     narrow = {"width": 16, "activation": None} if forced in config.NARROW else {}
-    launch = Lowering(
-        [product(512, packing=packing, experts=2, **narrow)], H100, prefer=always(Choice(forced))
-    ).launches[-1]
+    step = weight_gradient(100) if forced in config.SHALLOW else product(512, packing=packing, experts=2, **narrow)
+    launch = Lowering([step], H100, prefer=always(Choice(forced))).launches[-1]
     assert launch.kernel.config == forced
     compiled_ptx(launch, H100, tmp_path)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("forced", [option for option in config.CONFIGS if option not in config.NARROW], ids=label)
+@pytest.mark.parametrize("forced", [x for x in config.CONFIGS if x not in config.NARROW], ids=label)
 def test_every_config_gives_the_same_right_bits(forced):
     lib = library("torch-cuda")
     glu = cases.grouped("grouped_gemm_glu", "bf16", (257, 255), 640, 256, spare=0, generate_c=True)
@@ -76,6 +84,26 @@ def test_every_config_gives_the_same_right_bits(forced):
         with forcing(Choice(forced, order)):
             oracle.check(*glu, lib.run(*glu))
             np.testing.assert_equal(layer(), usual)
+
+
+@pytest.mark.parametrize(("rows", "stages", "slots"), [(160, 4, 8), (2048, 5, 3)])
+def test_the_weight_gradient_of_small_groups_trades_a_stage_for_stores(rows, stages, slots):
+    memory = Lowering([weight_gradient(rows)], H100).launches[-1].kernel.k_loop.memory
+    assert (memory.stages, memory.staging.stores) == (stages, slots)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("forced", config.SHALLOW, ids=label)
+def test_a_shallow_config_gives_the_bits_of_the_others(forced):
+    a, b = (torch.randn(3000, width, device="cuda", dtype=torch.bfloat16) for width in (904, 1096))
+    ends = torch.randint(3000, (40,), device="cuda").sort().values.int()
+
+    def gradient_with(option, order):
+        with forcing(Choice(option, order)):
+            return fusemm.grouped_gemm_wgrad_wrapper_sm100(a.T, b, None, None, ends)["wgrad_tensor"]
+
+    for order in (Order(2, dynamic=True), Order(16, dynamic=False)):
+        assert torch.equal(gradient_with(forced, order), gradient_with(config.CONFIGS[0], order))
 
 
 def test_an_adapters_product_gets_a_narrow_tile():
@@ -153,11 +181,16 @@ def test_few_tokens_read_quantised_weights_as_they_are(packing):
     assert lowering.launches[-1].kernel.spec.b.scales and sum(lowering.scratch.values()) <= 64
 
 
-def test_only_long_uneven_work_pays_for_a_counter():
-    sizes = {"long": (65536, 64), "short": (512, 4), "even": (65536, 0)}
+def test_uneven_work_pays_for_a_counter_sooner():
+    sizes = {"long": (65536, 64), "short": (512, 4), "even": (32768, 0), "even and longer": (131072, 0)}
     found = {name: Lowering([product(rows, 1024, 2048, experts=n)], H100) for name, (rows, n) in sizes.items()}
-    assert {name: len(lowering.launches) for name, lowering in found.items()} == {"long": 2, "short": 1, "even": 1}
+    assert [name for name, lowering in found.items() if len(lowering.launches) == 2] == ["long", "even and longer"]
     assert found["long"].launches[1].args.order.counters in found["long"].launches[1].writes
+
+
+def test_one_launch_clears_the_counters_of_several_products():
+    _fill, *products = Lowering([product(65536, 1024, 2048, experts=64)] * 3, H100).launches
+    assert len({(launch.args.order.counters, launch.args.order.counter) for launch in products}) == len(products) == 3
 
 
 def test_the_search_follows_the_times_and_keeps_the_default_on_a_tie():
@@ -206,7 +239,7 @@ def adapter(width, depth):
     [
         (None, {"lora": adapter(128, 2048)}, 2),
         ("mxfp4", {"lora": adapter(128, 2048)}, 2),
-        ("nvfp4", {"lora": adapter(128, 2048), "precision": "fp8"}, 3),
+        ("nvfp4", {"lora": adapter(128, 2048), "precision": "fp8"}, 2),
         (None, {"batch_invariant": False}, 1),
     ],
 )

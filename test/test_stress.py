@@ -48,7 +48,7 @@ def test_the_options_reach_their_kernels_and_wrong_numbers_are_reported(monkeypa
         return repr([launch.kernel for launch in launches_of(action, Target("sm_90a", 132))])
 
     words = {"LoRA": "Addend", "split": r"split=[248]", "moe in FP8": "Squares", "FP8 on": "Convert"}
-    words["chunks"] = "PlaceChunks"
+    words |= {"chunks": "PlaceChunks", "copies": "SpreadRows"}
     assert "EarlyScale" in kernels("moe with LoRA on nvfp4")
     for label in options.CASES:
         (word,) = [word for part, word in words.items() if part in label]

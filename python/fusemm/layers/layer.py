@@ -189,14 +189,11 @@ class Layer:
         check_separate(runner, arguments, "out", exempt=(self.first,) if self._projections > 1 else ())
         runner(arguments, None)
 
-    def run_backward(self, arrays: Mapping[str, Array], options: Options, wanted: tuple[str, ...]) -> dict[str, Array]:
-        """`arrays` holds the inputs, what was saved, and "grad". A weight's gradient among them is added to."""
-        return self.run_backward_spending({**arrays}, options, wanted)
+    def run_backward(self, arrays: dict[str, Any], options: Options, wanted: tuple[str, ...]) -> dict[str, Array]:
+        """`arrays` holds the inputs, what was saved, and "grad". A weight's gradient among them is added to.
 
-    def run_backward_spending(
-        self, arrays: dict[str, Any], options: Options, wanted: tuple[str, ...]
-    ) -> dict[str, Array]:
-        """The same, but it changes `arrays`. What was saved, and is held nowhere else, is freed after its last use."""
+        The dictionary is changed: what was saved leaves it, to be freed after its last use if nothing else holds it.
+        """
         arrays["options"] = options
         arrays["wanted"] = wanted
         return self.backward.runner(arrays, True, False)(arrays, None)

@@ -118,7 +118,7 @@ class _Eager(torch.autograd.Function):
             gradients = torch_ops.backward(layer, tensors, options, tuple(wanted))
         else:
             ctx.maybe_clear_saved_tensors()  # Unless the graph is to be retained.
-            gradients = layer.run_backward_spending(tensors, options, tuple(wanted))
+            gradients = layer.run_backward(tensors, options, tuple(wanted))
         keys = map(gradient_name, names)
         return None, *[None if key in tensors else gradients.get(key) for key in keys]
 

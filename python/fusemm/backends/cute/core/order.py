@@ -8,6 +8,7 @@ from ....program.steps import Problem
 from .kernel import Footprint
 
 _BAND_ROWS = 2048
+_MOST_STAYING = 5 * 2**20  # Elements of an operand that stays in L2 while the other streams past.
 
 
 class Order(NamedTuple):
@@ -20,11 +21,20 @@ class Order(NamedTuple):
 def band(problem: Problem, tile_length: int, walk: int = ROWS) -> int:
     """A band's operand should stay in L2 while the other streams past. A tile has `tile_length` rows of it."""
     tiles = _BAND_ROWS // tile_length
-    if walk == COLUMNS and problem.kind == "ragged_rows" and problem.busy_rows <= 2 * _BAND_ROWS * problem.groups:
-        tiles = 2  # A group's rows are what stays.
+    if walk == COLUMNS and _rows_can_stay(problem):
+        tiles = 2
     elif walk == COLUMNS and problem.kind == "ragged_depth":
         tiles *= 2
     return max(tiles - tiles % 2, 2)
+
+
+def _rows_can_stay(problem: Problem) -> bool:
+    """Whether it is better to keep all of a group's first operand in L2, and to let the second stream past."""
+    if problem.kind == "ragged_rows":
+        return problem.busy_rows <= min(2 * _BAND_ROWS, problem.columns) * problem.groups
+    depth = problem.depth / problem.groups
+    only_the_first_fits = problem.rows * depth <= _MOST_STAYING < (problem.rows + problem.columns) * depth
+    return problem.kind == "ragged_depth" and only_the_first_fits
 
 
 def busy_groups(problem: Problem) -> float:

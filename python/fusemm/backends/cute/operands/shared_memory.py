@@ -10,6 +10,8 @@ from typing import NamedTuple
 from ..core.constants import CONSUMER_WARPS, CONTROL_BYTES, MAX_STAGES, SHARED_BYTES
 from ..epilogue.plan import SLOT_BYTES, EpiloguePlan, Staging
 
+_USEFUL_SLOTS = 4
+
 
 class StageLayout(NamedTuple):
     operand_bytes: int
@@ -46,7 +48,8 @@ class SharedMemory:
         if self.least_staging.in_stage:
             all_slots = CONSUMER_WARPS * (self.epilogue.slot_bytes or SLOT_BYTES)
             return replace(self.least_staging, stores=self.layout.operand_bytes // all_slots)
-        options = (replace(self.least_staging, stores=stores) for stores in (4, 3, 2, 1))
+        counts = range(max(_USEFUL_SLOTS, self.least_staging.stores), 0, -1)
+        options = (replace(self.least_staging, stores=stores) for stores in counts)
         return next(staging for staging in options if self._stages_beside(staging) >= self.stages)
 
     @property

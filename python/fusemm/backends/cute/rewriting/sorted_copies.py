@@ -1,10 +1,10 @@
 """Gives wide products a sorted copy of the tokens that they would gather.
 
 TMA cannot gather. On Hopper the copies that can are dearer, and cannot serve both blocks of a cluster, which costs a
-product about a tenth of its time. Making the copy costs the same however wide the products are. The bits do not change.
+weight gradient about a tenth of its time, and other products less. Making the copy costs the same however wide the
+products are. The bits do not change.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,7 +15,9 @@ from ....program.steps import FusedStep, Operand, Spread, Step, View
 from ..core.order import rows_per_group
 
 _LEAST_WIDTH = 256  # Of one product. A narrower one is bound by reading the tokens, which are fewer than the rows.
-_WIDTH_WORTH_A_WRITE = 1300  # Of all products together, whose gathers then cost as much as writing every row.
+# Of all its products together, whose gathers then cost as much as writing every row. Training has a weight gradient.
+_WIDTH_IN_TRAINING = 1300
+_WIDTH_OTHERWISE = 4000
 _LEAST_ROWS = 256  # In a group. With fewer, products are bound by reading the weights, and a gather costs nothing.
 
 
@@ -31,6 +33,7 @@ class _Use(NamedTuple):
     gathered: _Gathered
     side: str  # "a" or "b".
     width: int  # Of the other operand.
+    is_weight_gradient: bool
 
 
 def _use_of(step: Step) -> _Use | None:
@@ -39,9 +42,10 @@ def _use_of(step: Step) -> _Use | None:
         return None
     problem = step.problem
     side, operand = ("a", step.a) if step.a.gather else ("b", step.b)
-    if not operand.places or operand.values.dtype not in HALF:
+    if not operand.places or not {step.a.values.dtype, step.b.values.dtype} <= set(HALF):
         return None
-    if problem.kind == "ragged_depth":
+    is_weight_gradient = problem.kind == "ragged_depth"
+    if is_weight_gradient:
         gathered = _Gathered(operand.values.transposed(), operand.places, problem.depth)
         width = problem.columns if side == "a" else problem.rows
         rows_in_group = problem.depth / problem.groups
@@ -52,23 +56,22 @@ def _use_of(step: Step) -> _Use | None:
     tokens = gathered.tokens
     is_compact = tokens.vectorizes(COLUMNS) and tokens.strides[ROWS] == tokens.shape[COLUMNS]
     could_gain = is_compact and width >= _LEAST_WIDTH and rows_in_group >= _LEAST_ROWS
-    return _Use(gathered, side, width) if could_gain else None
+    return _Use(gathered, side, width, is_weight_gradient) if could_gain else None
 
 
-def _pays(gathered: _Gathered, width: int) -> bool:
-    """The copy also reads each token once."""
-    return width >= _WIDTH_WORTH_A_WRITE * (1 + gathered.tokens.shape[ROWS] / gathered.rows)
+def _pays(gathered: _Gathered, uses: Sequence[_Use | None]) -> bool:
+    own = [use for use in uses if use and use.gathered == gathered]
+    worth_a_write = _WIDTH_IN_TRAINING if any(use.is_weight_gradient for use in own) else _WIDTH_OTHERWISE
+    reads_for_each_write = gathered.tokens.shape[ROWS] / gathered.rows
+    return sum(use.width for use in own) >= worth_a_write * (1 + reads_for_each_write)
 
 
 def with_sorted_copies(steps: Sequence[Step], new_scratch: Callable[[str, int], str]) -> Iterator[Step]:
     """Each copy is made just before its first use."""
     uses = [_use_of(step) for step in steps]
-    widths = Counter[_Gathered]()
-    for gathered, _, width in filter(None, uses):
-        widths[gathered] += width
     copies: dict[_Gathered, View] = {}
     for step, use in zip(steps, uses, strict=True):
-        if not (use and _pays(use.gathered, widths[use.gathered])):
+        if not (use and _pays(use.gathered, uses)):
             yield step
             continue
         assert isinstance(step, FusedStep)
@@ -79,6 +82,6 @@ def with_sorted_copies(steps: Sequence[Step], new_scratch: Callable[[str, int], 
             copies[use.gathered] = replace(tokens, buffer=buffer, shape=(rows, columns, 1))
             yield Spread(tokens, places, rows // tokens.shape[ROWS], copies[use.gathered])
         copy = Operand(copies[use.gathered])
-        if step.problem.kind == "ragged_depth":
+        if use.is_weight_gradient:
             copy = copy.transposed()
         yield replace(step, a=copy) if use.side == "a" else replace(step, b=copy)

@@ -16,11 +16,13 @@ class Config:
     swapped: bool = False  # The weights are the MMA's rows; `tile_m` still counts tokens.
     stages: int = MAX_STAGES  # At most.
     lends: bool = False  # A stage to each epilogue, for a tile whose stages leave no room to store through.
+    store_slots: int = 1  # At least, for each warp. More come out of the stages' room.
 
     @property
     def name(self) -> str:
         style = "s" if self.swapped else "p" if self.pingpong else ""
-        return f"{self.tile_m}x{self.tile_n}{style}"
+        slots = f"+{self.store_slots}" if self.store_slots > 1 else ""
+        return f"{self.tile_m}x{self.tile_n}{style}{slots}"
 
     @property
     def decodes(self) -> bool:
@@ -48,6 +50,8 @@ def _swapped(tokens: int, weights: int, cluster: int) -> Config:
 
 # For products with few columns, such as an adapter's.
 NARROW = (Config(128, 32, pingpong=True, cluster=1), Config(256, 64, pingpong=False, cluster=1))
+# For the weight gradients of small groups, whose time goes to their stores.
+SHALLOW = (Config(128, 192, pingpong=True, store_slots=8), Config(192, 128, pingpong=True, walk=COLUMNS, store_slots=8))
 
 CONFIGS = (
     Config(128, 192, pingpong=True),
@@ -61,6 +65,7 @@ CONFIGS = (
     Config(128, 192, pingpong=False),
     Config(128, 128, pingpong=False),
     *NARROW,
+    *SHALLOW,
     _swapped(16, 128, cluster=1),
     _swapped(16, 256, cluster=1),
     _swapped(32, 128, cluster=1),

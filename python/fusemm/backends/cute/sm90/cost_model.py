@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from ....formats.layouts import COLUMNS, ROWS, ceil_div
+from ....formula.record import RUN
 from ....program.steps import Problem
 from ..core.constants import MMA_ROWS
 from ..core.order import busy_groups, row_tiles, rows_per_group
 from ..operands.product import Product
+from .config import SHALLOW
 from .k_loops.protocol import KLoop
 
 
@@ -40,6 +42,12 @@ _UNHIDDEN_SCALING = 1.5  # A warpgroup that multiplies alone leaves the tensor c
 _ABSENT_LINE = 7.5  # Cycles that TMA takes to fill a line past the operand's end with zeros.
 _L2_LINES = 36  # That L2 delivers to the whole GPU in a cycle.
 _HEAVY_EPILOGUE = 4  # Times the cost of a light one.
+_STORE_WAIT = 1300  # In a weight gradient: cycles until TMA, behind the loads, has read a warp's panel.
+_FEWER_STAGES = 1.01  # What the K-loop of a shallow config loses.
+# The sweep's bursts are short. A longer dense product meets the power limit, where the lines of small tiles cost more.
+_LONG_CYCLES = 400_000
+_SMALL_TILE_WHEN_LONG = 1.035
+_SMALL_TILE = 128 * 128
 
 
 def _lines(k_loop: KLoop, rows: float) -> float:
@@ -94,6 +102,15 @@ def _epilogue_cycles(k_loop: KLoop, live_rows: float, costs: Costs) -> float:
     return costs.tile + live_rows * k_loop.shape.columns * per_element
 
 
+def _storing_cycles(k_loop: KLoop) -> float:
+    """The least that a ping-pong epilogue takes, which waits for a free slot before each panel."""
+    if k_loop.spec.kind != "ragged_depth" or k_loop.spec.gathers:
+        return 0
+    staging = k_loop.memory.staging
+    panels = k_loop.config.mmas * k_loop.shape.columns // (RUN * staging.together)
+    return _STORE_WAIT * panels / (staging.stores // staging.together)
+
+
 def cycles(k_loop: KLoop, product: Product, sm_count: int, costs: Costs = COSTS) -> float:
     config = k_loop.config
     problem = product.step.problem
@@ -114,14 +131,19 @@ def cycles(k_loop: KLoop, product: Product, sm_count: int, costs: Costs = COSTS)
 
     passes = 3 if product.two_planes else 1
     mainloop = max(depth / _STEP_DEPTH, 1) * passes * _step_cycles(k_loop, problem, rows, live_rows, costs)
+    if config in SHALLOW:
+        mainloop *= _FEWER_STAGES
     if config.swapped and not ragged:  # Each short tile reads all weights again.
         mainloop = max(mainloop, depth / _STEP_DEPTH * _lines(k_loop, rows) * min(tiles, sm_count) / _L2_LINES)
     epilogue = _epilogue_cycles(k_loop, live_rows, costs)
     waves = max(tiles / sm_count + 0.5, 1) if ragged else ceil_div(int(tiles), sm_count)
     if config.pingpong:
-        working = waves * max(mainloop, (mainloop + epilogue) / 2) + epilogue
+        working = waves * max(mainloop, (mainloop + max(epilogue, _storing_cycles(k_loop))) / 2) + epilogue
     else:
         working = waves * (mainloop + epilogue)
+    is_small = config.tile_m * config.tile_n == _SMALL_TILE and not config.swapped and k_loop.spec.a.bits == 16
+    if is_small and problem.kind == "dense" and working > _LONG_CYCLES:
+        working *= _SMALL_TILE_WHEN_LONG
 
     tile_weight_bytes = depth * k_loop.spec.b.bits / 8 * config.tile_n
     streaming = problem.columns / k_loop.shape.columns * tile_weight_bytes / costs.bytes_per_cycle  # One group's.

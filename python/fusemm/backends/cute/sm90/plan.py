@@ -14,7 +14,7 @@ from ..operands.copies import has_usual_atoms, rows_sharing_numbers
 from ..operands.product import Chosen, Product
 from ..spec import Choice
 from . import cost_model
-from .config import CONFIGS, NARROW, Config
+from .config import CONFIGS, NARROW, SHALLOW, Config
 from .k_loops.overlapped import Overlapped
 from .k_loops.promoting import Promoting
 from .k_loops.protocol import KLoop
@@ -63,8 +63,10 @@ def _rows_in_one_block(step: FusedStep, config: Config) -> int:
 
 
 def _suits(step: FusedStep, config: Config) -> bool:
-    """Narrow tiles are kept from other products, so that warming up does not compile them for all."""
-    return config not in NARROW or (step.pairing == "single" and step.problem.columns <= config.tile_n)
+    """Special configs are kept from other products, so that warming up does not compile them for all."""
+    if config in NARROW:
+        return step.pairing == "single" and step.problem.columns <= config.tile_n
+    return config not in SHALLOW or step.problem.kind == "ragged_depth"
 
 
 def _plan(plain: Product, epilogue: EpiloguePlan, config: Config, target: Target) -> Plan:

@@ -90,7 +90,7 @@ class Direct(ABC):
     def memory(self) -> SharedMemory:
         epilogue = self.spec.epilogue
         rolled = epilogue.heavy and self.config.accumulators <= _MOST_WITH_ROLLED_EPILOGUE
-        staging = Staging(LOADS_IN_FLIGHT, stores=1, rolled=rolled, in_stage=self.config.lends)
+        staging = Staging(LOADS_IN_FLIGHT, stores=self.config.store_slots, rolled=rolled, in_stage=self.config.lends)
         pairs_runs = self.shape.columns % (2 * RUN) == 0
         return SharedMemory(self.stage_layout, epilogue, staging, self.config.stages, pairs_runs)
 
