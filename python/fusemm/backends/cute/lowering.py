@@ -57,7 +57,7 @@ from .streaming.kernel import StreamingGemm
 
 Preference = Callable[[FusedStep], Choice | None]
 _UNUSED_STRIDE = 32  # Between the groups of an operand that has one. TMA takes no stride of zero.
-_COUNTERS = 16
+_COUNTERS = 16  # That one launch clears. A layer's pass has fewer products than that.
 
 
 def always(choice: Choice | None) -> Preference:

@@ -1,8 +1,8 @@
 """The warpgroup of Hopper's shell that finds the tiles and fills their stages.
 
-Finding a tile takes a warp as long as three stages take the tensor cores, and starting a stage's copies most of one. So
-where TMA brings everything, one warp finds the next tile while another fills. Where all four warps must copy with
-`cp.async`, each does both.
+Finding a tile is a long chain of dependent instructions, which the stages of a shallow tile cannot hide. So where TMA
+brings everything, one warp finds the next tile while another fills. Where all four must copy with `cp.async`, each does
+both.
 """
 
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ class Roles(NamedTuple):
     """Which of the warpgroup's warps do what."""
 
     scheduling: range
-    queue_readers: int
+    queue_readers: int  # Those that only fill, and learn of each tile from the queue.
     arrivals: int  # That make a stage full.
 
     @classmethod
