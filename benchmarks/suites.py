@@ -217,8 +217,8 @@ SUITES = {
         "MoE layer on SonicMoE's shapes",
         "layer_suites.published",
         _family("published"),
-        "For H100, arXiv 2512.14080 reports about 370/405, 430/460, 560/570 and 595/590 TFLOP/s, forward/backward. We "
-        "did not run its code.",
+        "For H100, arXiv 2512.14080 reports about 370/405, 430/460, 560/570 and 595/590 TFLOP/s, forward/backward. Its "
+        "code is a peer in `moe`, and was not run on these shapes.",
     ),
     "jax-forward": Suite("SwiGLU GEMM under jax.jit", "jax_suites.forward", Workloads(_BOTH)),
     "jax-ragged-dot": Suite(
