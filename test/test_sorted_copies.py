@@ -6,7 +6,9 @@ import numpy as np
 import plain
 import pytest
 import torch
+from cases import Maker
 from libraries import bits, library
+from oracle import BF16
 from test_layers import results
 from test_limits import H100, L4
 from test_streaming import Kernels
@@ -91,3 +93,19 @@ def test_a_graph_that_is_retained_keeps_it(where):
     y = fusemm.mlp(x, w_up, w_down).sum()
     first, second = (torch.autograd.grad(y, w_up, retain_graph=retains)[0] for retains in (True, False))
     assert first.any() and torch.equal(first, second)
+
+
+@pytest.mark.gpu
+def test_a_large_step_has_the_same_bits_in_jax():
+    """It is sorted in chunks, copies its tokens, and its products claim their tiles from counters in one buffer."""
+    make = Maker(0)
+    arrays = {
+        "x": make.normal((2100, 1536), BF16),
+        "w_up": make.normal((16, 2048, 1536), BF16, 0.03),
+        "w_down": make.normal((16, 1536, 1024), BF16, 0.03),
+        "expert_ids": np.random.default_rng(0).integers(-1, 16, (2100, 8), np.int32),
+        "expert_weights": make.normal((2100, 8), BF16),
+    }
+    in_torch, in_jax = (results(library(name), fusemm.moe, arrays) for name in ("torch-cuda", "jax-cuda"))
+    assert in_torch["w_up"].any()
+    np.testing.assert_equal(*({name: bits(x) for name, x in found.items()} for found in (in_torch, in_jax)))
