@@ -58,7 +58,8 @@ SUITES = {
         "kernel_suites.forward",
         _ALL,
         "Every peer also stores the pre-activation. The bare GEMM does less work and is only a yardstick. The two "
-        "decode rows are bound by memory.",
+        "decode rows are bound by memory. In the dense one, torch.compile has read from 1.03 to 1.91, the latter while "
+        "the host's other cores were busy.",
         peers=("QuACK",),
         quack_kernels=("act", "dense_act"),
     ),

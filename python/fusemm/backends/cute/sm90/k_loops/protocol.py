@@ -29,7 +29,7 @@ TURN_BARRIER = 8  # And the next. Lower numbers are the epilogue's and the produ
 class Mover(Enum):
     TMA = auto()
     THREADS = auto()  # All of the producer's, by `cp.async`.
-    FIRST_WARP = auto()  # The producer's, by plain stores.
+    FIRST_WARP = auto()  # The producer's, by plain stores from its elected lane.
 
 
 class StageCopy(NamedTuple):

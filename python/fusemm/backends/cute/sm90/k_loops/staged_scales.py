@@ -110,8 +110,10 @@ class StagedScales:
 
         def start(shared: Scalar, depth: Scalar, barrier: Scalar) -> None:
             turn = quotient(depth, FP8_BLOCK) & (stages_at_once - 1)
-            isa.store_shared(shared + number * SCALE_BYTES, [held.get()], live=is_used & (own_stage == turn))
-            isa.sync_warp()  # One lane arrives for all.
+            scales = [isa.shuffle(held.get(), turn * lanes_a_stage + place) for place in range(self.weight_count)]
+            arrives = isa.elected()  # racecheck accepts an arrival only from the lane that stored.
+            for place, scale in enumerate(scales):
+                isa.store_shared(shared + place * SCALE_BYTES, [scale], live=arrives)
             read(depth + FP8_BLOCK, is_due=turn == stages_at_once - 1)
 
         read(0, is_due=True)
