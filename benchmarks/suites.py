@@ -75,6 +75,7 @@ SUITES = {
         "Weight gradient",
         "kernel_suites.wgrad",
         _LARGE_GROUPED._replace(drawn=_BOTH),
+        "With a few hundred rows for each expert, most of the time goes to storing the result, and QuACK can be ahead.",
         peers=("QuACK",),
         quack_kernels=("wgrad", "dense_wgrad"),
     ),
@@ -90,7 +91,8 @@ SUITES = {
         "MoE layer, forward and backward",
         "layer_suites.moe",
         _LARGE_GROUPED,
-        'Routing included. "MiB held" is what stays allocated between the forward and the backward pass.',
+        'Routing included. "MiB held" is what stays allocated between the forward and the backward pass. The '
+        "QuACK columns are a layer that we built from its kernels.",
         peers=("QuACK", "SonicMoE"),
         quack_kernels=("gather_act", "down", "gather_dact", "gather_wgrad_down", "gather_wgrad_up", "dx"),
     ),
