@@ -224,7 +224,7 @@ def test_an_adapter_for_one_of_a_scaled_pair(where):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.name)
-@pytest.mark.parametrize("format_name", [None, "mxfp4"])
+@pytest.mark.parametrize("format_name", [None, "mxfp4", "fp8_channel"])
 def test_a_token_gets_the_same_bits_from_every_tile(format_name, config):
     lib = library("torch-cuda")
     case = CASES["moe-two-for-a-pair"]()
