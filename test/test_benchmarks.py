@@ -59,9 +59,10 @@ def test_a_new_run_replaces_only_its_own_suite_and_card():
     assert publish.merged(RECORDED, {"decode": [new]}) == RECORDED | {"decode": [new, *others]}
     elsewhere = new | {"gpu": "NVIDIA B200"}
     assert publish.merged(RECORDED, {"decode": [elsewhere]})["decode"] == [elsewhere, first, *others]
-    drawn = RECORDED["wgrad"][0] | {"seed": 3}
+    (listed,) = [table for table in RECORDED["wgrad"] if "seed" not in table]
+    drawn = listed | {"seed": 3}
     with_drawn = publish.merged(RECORDED, {"wgrad": [drawn]})
-    assert with_drawn["wgrad"] == [drawn, *RECORDED["wgrad"]]
+    assert with_drawn["wgrad"] == [drawn, listed]
     assert report.charted(with_drawn) == report.charted(RECORDED)
     with pytest.raises(ValueError, match="--commit"):
         publish.merged(RECORDED, {"decode": [new | {"commit": None}]})
