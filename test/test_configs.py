@@ -184,7 +184,8 @@ def test_few_tokens_read_quantised_weights_as_they_are(packing):
 def test_uneven_work_pays_for_a_counter_sooner():
     sizes = {"long": (65536, 64), "short": (512, 4), "even": (32768, 0), "even and longer": (131072, 0)}
     found = {name: Lowering([product(rows, 1024, 2048, experts=n)], H100) for name, (rows, n) in sizes.items()}
-    assert [name for name, lowering in found.items() if len(lowering.launches) == 2] == ["long", "even and longer"]
+    launches = {name: len(lowering.launches) for name, lowering in found.items()}
+    assert launches == {"long": 2, "short": 1, "even": 1, "even and longer": 2}
     assert found["long"].launches[1].args.order.counters in found["long"].launches[1].writes
 
 

@@ -258,14 +258,10 @@ class Projection:
     # The gradients of the weights.
 
     @property
-    def trains_weight(self) -> bool:
-        """Whether the gradient of the weight itself is wanted."""
-        return any(half.name in self.p.wanted for half in self.weight.halves)
-
-    @property
     def needs_tokens(self) -> bool:
         """Whether a gradient is wanted that is made from the projection's input."""
-        return self.trains_weight or any(adapter.a.name in self.p.wanted for adapter in self.adapters)
+        matrices = [*self.weight.halves, *(adapter.a for adapter in self.adapters)]
+        return any(matrix.name in self.p.wanted for matrix in matrices)
 
     @property
     def is_trained(self) -> bool:

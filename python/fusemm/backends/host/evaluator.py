@@ -123,5 +123,5 @@ def _spread(step: Spread, memory: Memory) -> None:
     places = memory.flat(step.places, I32, len(source) * step.count)
     (choices,) = np.nonzero(places >= 0)
     copy = np.zeros(step.target.shape[:2], F32)
-    copy[places[choices]] = source[choices // max(step.count, 1)]
+    copy[places[choices]] = source[choices // step.count]
     memory.write(step.target, Rows.all_of(step.target), None, copy)

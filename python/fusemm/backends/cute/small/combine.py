@@ -13,7 +13,7 @@ from ..core.launch import Launch
 from ..isa import convert
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, Var, as_bits, loop, select, when
-from .flat import Flat, blocks_for, global_thread
+from .flat import Flat, blocks_for, global_thread, load_piece
 
 _IN_FLIGHT = 8  # Loads that each thread issues before it uses the first.
 
@@ -41,11 +41,6 @@ class CombineRows(Flat):
 
     Args = CombineArgs
 
-    def _read(self, address: Scalar, live: Scalar) -> list[Scalar]:
-        if self.elements == 1:
-            return [isa.load(address, BITS[self.source_dtype], live)]
-        return isa.load_vector(address, live)
-
     def run(self, args: CombineArgs) -> None:
         isa.await_earlier_kernels()
         count = Int32(args.count)
@@ -64,7 +59,7 @@ class CombineRows(Flat):
                 loaded = []
                 for place, (piece, sums) in product(places, zip(pieces, totals, strict=True)):
                     address = args.source + (Int64(place) * args.pieces + piece) * piece_bytes
-                    loaded.append((sums, self._read(address, (place >= 0) & (piece < args.pieces))))
+                    loaded.append((sums, load_piece(address, piece_bytes, (place >= 0) & (piece < args.pieces))))
                 for sums, words in loaded:
                     for total, value in zip(
                         sums, convert.decode_words(words, self.source_dtype, self.elements), strict=True

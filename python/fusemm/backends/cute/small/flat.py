@@ -5,6 +5,7 @@ from typing import Any
 from cutlass import Int64, cute
 
 from ....formats.layouts import ceil_div
+from ..core.constants import PIECE_BYTES
 from ..core.kernel import Geometry, TensorMaps
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar
@@ -18,6 +19,11 @@ def global_thread() -> Scalar:
 
 def blocks_for(threads: int) -> int:
     return ceil_div(threads, THREADS)
+
+
+def load_piece(address: Scalar, size: int, live: Scalar = True) -> list[Scalar]:
+    """The words of 16 bytes, or the code of one element of that `size`."""
+    return isa.load_vector(address, live) if size == PIECE_BYTES else [isa.load(address, 8 * size, live)]
 
 
 class Flat:

@@ -11,7 +11,7 @@ from ..core.constants import PIECE_BYTES
 from ..core.launch import Launch
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, loop, when
-from .flat import Flat, blocks_for, global_thread
+from .flat import Flat, blocks_for, global_thread, load_piece
 
 _IN_FLIGHT = 8  # Places that each thread loads before it uses the first.
 
@@ -35,11 +35,6 @@ class SpreadRows(Flat):
 
     Args = SpreadArgs
 
-    def _read(self, address: Scalar) -> list[Scalar]:
-        if self.piece_bytes == PIECE_BYTES:
-            return isa.load_vector(address)
-        return [isa.load(address, 8 * self.piece_bytes)]
-
     def _write(self, address: Scalar, words: list[Scalar], live: Scalar) -> None:
         if self.piece_bytes == PIECE_BYTES:
             isa.store_vector(address, words, live)
@@ -52,7 +47,7 @@ class SpreadRows(Flat):
         row = global_thread() // args.pieces
         piece = global_thread() - row * args.pieces
         with when(row < args.rows):
-            words = self._read(args.source + global_thread() * self.piece_bytes)
+            words = load_piece(args.source + global_thread() * self.piece_bytes, self.piece_bytes)
             listed = args.places + row * args.count * 4
             for first in loop(0, count, _IN_FLIGHT):
                 slots = [first + step for step in range(_IN_FLIGHT)]
