@@ -50,13 +50,13 @@ def product(rows, width=256, depth=256, packing=None, experts=0, dtype=oracle.BF
     return replace(step, problem=step.problem._replace(rows=rows, columns=width, depth=depth))
 
 
-def weight_gradient(rows_in_a_group, groups=256):
+def weight_gradient(rows_in_a_group, groups=256, height=1536):
     """The step, resized without the memory."""
     x = np.ones((8, 64), oracle.BF16)
     with operation.recording() as programs:
         fusemm.grouped_gemm_wgrad_wrapper_sm100(x.T, x, None, None, np.full(groups, 8, np.int32))
     step = next(step for step in programs[-1].steps if isinstance(step, FusedStep) and step.a)
-    return replace(step, problem=step.problem._replace(rows=1536, columns=2048, depth=rows_in_a_group * groups))
+    return replace(step, problem=step.problem._replace(rows=height, columns=2048, depth=rows_in_a_group * groups))
 
 
 @pytest.mark.parametrize("forced", config.CONFIGS, ids=label)
@@ -90,6 +90,12 @@ def test_every_config_gives_the_same_right_bits(forced):
 def test_the_weight_gradient_of_small_groups_trades_a_stage_for_stores(rows, stages, slots):
     memory = Lowering([weight_gradient(rows)], H100).launches[-1].kernel.k_loop.memory
     assert (memory.stages, memory.staging.stores) == (stages, slots)
+
+
+@pytest.mark.parametrize("rows", [200, 400])
+@pytest.mark.parametrize(("height", "tile"), [(1024, "128x192p+8"), (1536, "192x128p+8")])
+def test_the_weight_gradient_of_small_groups_avoids_a_tile_that_is_mostly_empty(rows, height, tile):
+    assert Lowering([weight_gradient(rows, height=height)], H100).launches[-1].kernel.config.name == tile
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from ....program.steps import Problem
 from ..core.constants import MMA_ROWS
 from ..core.order import busy_groups, row_tiles, rows_per_group
 from ..operands.product import Product
-from .config import SHALLOW
+from .config import SHALLOW, Config
 from .k_loops.protocol import KLoop
 
 
@@ -43,8 +43,9 @@ _ABSENT_LINE = 7.5  # Cycles that TMA takes to fill a line past the operand's en
 _L2_LINES = 36  # That L2 delivers to the whole GPU in a cycle.
 _HEAVY_EPILOGUE = 4  # Times the cost of a light one.
 _STORE_WAIT = 1300  # In a weight gradient: cycles until TMA, behind the loads, has read a warp's panel.
+_SKIPPED_ROW = 0.5  # Of a live one, in a weight gradient: the last tile down skips its MMAs, but not its stages.
 _FEWER_STAGES = 1.01  # What the K-loop of a shallow config loses.
-# The sweep's bursts are short. A longer dense product meets the power limit, where the lines of small tiles cost more.
+# The sweep's bursts are short. A longer product meets the power limit, where the lines of small tiles cost more.
 _LONG_CYCLES = 400_000
 _SMALL_TILE_WHEN_LONG = 1.035
 _SMALL_TILE = 128 * 128
@@ -111,6 +112,22 @@ def _storing_cycles(k_loop: KLoop) -> float:
     return _STORE_WAIT * panels / (staging.stores // staging.together)
 
 
+def _live_rows(config: Config, problem: Problem, is_one_wave: bool) -> float:
+    """Those that a tile pays for, on average."""
+    rows = rows_per_group(problem)
+    down = row_tiles(problem, rows, config.tile_m)
+    mma_rows = min(MMA_ROWS, config.tile_m)
+    mmas = row_tiles(problem, rows, mma_rows)  # Empty ones are skipped.
+    live_rows = mma_rows * mmas / down
+    if problem.kind == "ragged_depth" and down > 1:
+        live_rows += _SKIPPED_ROW * (config.tile_m - live_rows)
+    if not (config.pingpong or config.swapped):
+        live_rows = max(live_rows, config.tile_m / 2)
+    if is_one_wave and problem.kind != "ragged_rows":  # The tallest tile then sets the time.
+        live_rows = max(live_rows, mma_rows * min(mmas, config.tile_m // mma_rows))
+    return live_rows
+
+
 def cycles(k_loop: KLoop, product: Product, sm_count: int, costs: Costs = COSTS) -> float:
     config = k_loop.config
     problem = product.step.problem
@@ -119,15 +136,8 @@ def cycles(k_loop: KLoop, product: Product, sm_count: int, costs: Costs = COSTS)
     groups = busy_groups(problem)
     rows = rows_per_group(problem)
 
-    down = row_tiles(problem, rows, config.tile_m)
-    tiles = groups * down * ceil_div(problem.columns, k_loop.shape.columns)
-    mma_rows = min(MMA_ROWS, config.tile_m)
-    mmas = row_tiles(problem, rows, mma_rows)  # Empty ones are skipped.
-    live_rows = mma_rows * mmas / down
-    if not (config.pingpong or config.swapped):
-        live_rows = max(live_rows, config.tile_m / 2)
-    if tiles <= sm_count and not ragged:  # The tallest tile then sets the time.
-        live_rows = max(live_rows, mma_rows * min(mmas, config.tile_m // mma_rows))
+    tiles = groups * row_tiles(problem, rows, config.tile_m) * ceil_div(problem.columns, k_loop.shape.columns)
+    live_rows = _live_rows(config, problem, is_one_wave=tiles <= sm_count)
 
     passes = 3 if product.two_planes else 1
     mainloop = max(depth / _STEP_DEPTH, 1) * passes * _step_cycles(k_loop, problem, rows, live_rows, costs)
@@ -142,7 +152,7 @@ def cycles(k_loop: KLoop, product: Product, sm_count: int, costs: Costs = COSTS)
     else:
         working = waves * (mainloop + epilogue)
     is_small = config.tile_m * config.tile_n == _SMALL_TILE and not config.swapped and k_loop.spec.a.bits == 16
-    if is_small and problem.kind == "dense" and working > _LONG_CYCLES:
+    if is_small and not ragged and working > _LONG_CYCLES:
         working *= _SMALL_TILE_WHEN_LONG
 
     tile_weight_bytes = depth * k_loop.spec.b.bits / 8 * config.tile_n
