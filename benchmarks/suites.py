@@ -58,8 +58,7 @@ SUITES = {
         "kernel_suites.forward",
         _ALL,
         "Every peer also stores the pre-activation. The bare GEMM does less work and is only a yardstick. The two "
-        "decode rows are bound by memory. In the dense one, torch.compile has read from 1.03 to 1.91, the latter while "
-        "the host's other cores were busy.",
+        "decode rows are bound by memory. The dense one needs an idle host, or torch.compile waits for it.",
         peers=("QuACK",),
         quack_kernels=("act", "dense_act"),
     ),
@@ -75,7 +74,7 @@ SUITES = {
         "Weight gradient",
         "kernel_suites.wgrad",
         _LARGE_GROUPED._replace(drawn=_BOTH),
-        "With a few hundred rows for each expert, most of the time goes to storing the result, and QuACK can be ahead.",
+        "With a few hundred rows for each expert, most of the time goes to storing the result.",
         peers=("QuACK",),
         quack_kernels=("wgrad", "dense_wgrad"),
     ),
@@ -83,7 +82,8 @@ SUITES = {
         "Plain grouped GEMM",
         "kernel_suites.grouped_gemm",
         _LARGE_GROUPED._replace(vary="by_projection"),
-        "Every group is padded to a multiple of 256 rows, as cuDNN frontend needs, and TFLOP/s count those rows.",
+        "Every group is padded to a multiple of 256 rows, as cuDNN frontend needs, and TFLOP/s count those rows. Both "
+        "sides run close to the rate that cuBLAS sustains. What fusemm gains is that it needs no padding.",
         compiles_peers=False,
         peers=("cuDNN frontend",),
     ),
