@@ -23,6 +23,7 @@ from fusemm.backends.cute.lowering import Lowering, always
 from fusemm.backends.cute.sm90 import config
 from fusemm.backends.cute.spec import Choice
 from fusemm.engine import operation
+from fusemm.formats.layouts import COLUMNS, ROWS
 from fusemm.program.steps import FusedStep
 from fusemm.runtime import device
 from fusemm.runtime.targets import Target
@@ -110,6 +111,22 @@ def test_a_shallow_config_gives_the_bits_of_the_others(forced):
 
     for order in (Order(2, dynamic=True), Order(16, dynamic=False)):
         assert torch.equal(gradient_with(forced, order), gradient_with(config.CONFIGS[0], order))
+
+
+@pytest.mark.parametrize(
+    ("walk", "rows", "width", "activation", "band"),
+    [
+        (ROWS, 16384, 2304, None, 2),
+        (ROWS, 16384, 2304, "swiglu", 16),  # Its weights have twice that many rows.
+        (ROWS, 2304, 16384, None, 16),
+        (COLUMNS, 2304, 16384, None, 2),
+        (COLUMNS, 16384, 2304, None, 16),
+    ],
+)
+def test_a_dense_product_that_is_narrow_across_the_walk_gets_thin_bands(walk, rows, width, activation, band):
+    option = next(x for x in config.CONFIGS if x.walk == walk)
+    step = product(rows, width, 8192, activation=activation)
+    assert Lowering([step], H100, prefer=always(Choice(option))).launches[-1].args.order.band == band
 
 
 def test_an_adapters_product_gets_a_narrow_tile():

@@ -7,6 +7,7 @@ from ....formats.layouts import COLUMNS, ROWS, ceil_div
 from ....program.steps import Problem
 from .kernel import Footprint
 
+THINNEST_BAND = 2  # Tiles: those of one cluster.
 _BAND_ROWS = 2048
 _MOST_STAYING = 5 * 2**20  # Elements of an operand that stays in L2 while the other streams past.
 
@@ -22,10 +23,10 @@ def band(problem: Problem, tile_length: int, walk: int = ROWS) -> int:
     """A band's operand should stay in L2 while the other streams past. A tile has `tile_length` rows of it."""
     tiles = _BAND_ROWS // tile_length
     if walk == COLUMNS and _rows_can_stay(problem):
-        tiles = 2
+        tiles = THINNEST_BAND
     elif walk == COLUMNS and problem.kind == "ragged_depth":
         tiles *= 2
-    return max(tiles - tiles % 2, 2)
+    return max(tiles - tiles % 2, THINNEST_BAND)
 
 
 def _rows_can_stay(problem: Problem) -> bool:

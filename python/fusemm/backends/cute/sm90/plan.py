@@ -8,7 +8,7 @@ from ....formats.dtypes import FP8
 from ....formats.layouts import FP8_BLOCK, ROWS
 from ....program.steps import FusedStep
 from ....runtime.targets import Target
-from ..core.order import Order, band
+from ..core.order import THINNEST_BAND, Order, band
 from ..epilogue.plan import EpiloguePlan
 from ..operands.copies import has_usual_atoms, rows_sharing_numbers
 from ..operands.product import Chosen, Product
@@ -28,6 +28,7 @@ from .kernel import HopperGemm
 _LEAST_UNEVEN_CYCLES = 200_000
 _LEAST_EVEN_CYCLES = 1_000_000  # Equal tiles drift apart only slowly, until they no longer share operands in L2.
 _LEAST_GATHERED_DEPTH = 1024  # Of a group. With less, a producer that gathers along it has no time to claim.
+_WIDEST_NARROW = 3072  # Rows of an operand. Past that, thin bands save little traffic or add some.
 
 
 class Plan(NamedTuple):
@@ -43,7 +44,20 @@ class Plan(NamedTuple):
         config = self.k_loop.config
         problem = self.product.step.problem
         tile_length = config.tile_m if config.walk == ROWS else config.tile_n
-        return Order(band(problem, tile_length, config.walk), self._claims_tiles)
+        tiles = THINNEST_BAND if self._is_narrow else band(problem, tile_length, config.walk)
+        return Order(tiles, self._claims_tiles)
+
+    @property
+    def _is_narrow(self) -> bool:
+        """Whether a wave of tiles can span all of a dense product across the walk.
+
+        Most waves would then lie in two of the usual bands, and read the operand of both.
+        """
+        config = self.k_loop.config
+        step = self.product.step
+        weight_rows = step.problem.columns * (1 if step.pairing == "single" else 2)
+        across = weight_rows if config.walk == ROWS else step.problem.rows
+        return step.problem.kind == "dense" and not config.swapped and across <= _WIDEST_NARROW
 
     @property
     def _claims_tiles(self) -> bool:
