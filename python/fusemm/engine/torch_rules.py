@@ -126,9 +126,8 @@ def count_flops(operator: Any, program_of: Callable[..., Program]) -> None:
 
 def _flops(step: FusedStep) -> int:
     problem = step.problem
-    columns = problem.columns if step.pairing == "single" else 2 * problem.columns
     batches = problem.groups if problem.kind == "dense" else 1  # Ragged groups share one axis between them.
-    return 2 * batches * problem.rows * columns * problem.depth
+    return 2 * batches * problem.rows * step.product_columns * problem.depth
 
 
 def _introduce_to_flop_counters(operator: Operator) -> None:

@@ -138,6 +138,11 @@ class FusedStep:
     early_scales: tuple[EarlyScale, ...] = ()  # And these, from the formula.
 
     @property
+    def product_columns(self) -> int:
+        """One for each row of `b`: twice the problem's where those pair up."""
+        return self.problem.columns * (1 if self.pairing == "single" else 2)
+
+    @property
     def reach(self) -> int:
         """The columns to visit: scale tensors have padding to clear past the problem's last one."""
         reach = self.problem.columns

@@ -17,6 +17,7 @@ from ..core.arguments import TileArgs
 from ..core.barriers import BARRIER_BYTES
 from ..core.constants import STRIP
 from ..core.scheduler import Tile
+from ..isa import convert
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, Var, as_bits, branches, least, loop, ptx, quotient, remainder, select, when
 from . import fragments
@@ -225,7 +226,7 @@ class _TileEpilogue:
         unstaged = {}
         for sink, values in self.plan.formula.evaluate(operations):
             if sink in totals:
-                combine = fragments.larger if sink.kind == "max" else operator.add
+                combine = convert.larger if sink.kind == "max" else operator.add
                 for total, row in zip(totals[sink], fragments.full(values), strict=True):
                     total.set(combine(total.get(), fragments.fold(row, combine)))
             elif sink.kind == "column_sum":
@@ -306,7 +307,7 @@ class _TileEpilogue:
     def _store_total(self, sink: Sink, subtile: Subtile, rows: list[Scalar]) -> None:
         tensor = self.tensors[sink.tensor]
         if sink.kind == "max":
-            isa.raise_maximum(tensor.address(0, sink.part.side), fragments.larger(*rows))
+            isa.raise_maximum(tensor.address(0, sink.part.side), convert.larger(*rows))
             return
         # One partial per column of tiles; `small.sums.SumRows` adds them in order.
         slot = quotient(subtile.column, self.driver.tile_columns)

@@ -43,7 +43,7 @@ class Fp8Results:
         pair = fragments.fold(by_run, self._larger)
         for distance in (1, 2):
             pair = self._larger(pair, isa.shuffle(pair, distance, "bfly"))
-        return fragments.larger(*map(convert.absolute, convert.decode_pair(pair, self._dtype)))
+        return convert.larger(*map(convert.absolute, convert.decode_pair(pair, self._dtype)))
 
     def _store_row(self, r: int) -> None:
         first = self._held[0][0]

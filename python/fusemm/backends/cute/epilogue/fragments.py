@@ -121,7 +121,6 @@ def each(function: Callable[..., Scalar], *fragments: Fragment) -> Fragment:
     return build(arrays[0].shape, element)
 
 
-larger = instruction("max.NaN.f32", Float32)
 _exp2 = instruction("ex2.approx.ftz.f32", Float32)
 _reciprocal = instruction("rcp.approx.ftz.f32", Float32)
 
@@ -167,7 +166,7 @@ class Arithmetic:
     less = _elementwise(operator.lt)
     less_equal = _elementwise(operator.le)
     both = _elementwise(operator.and_)
-    maximum = _elementwise(larger)
+    maximum = _elementwise(convert.larger)
     minimum = _elementwise(convert.smaller)
     absolute = _elementwise(convert.absolute)
     where = _elementwise(select)
@@ -206,10 +205,10 @@ class Arithmetic:
         return each(lambda value: isa.shuffle(value, lanes, "bfly"), moved) if lanes else moved
 
     def block_max(self, x: Fragment, detail: tuple[int, int]) -> Fragment:
-        found = reduce_blocks(x, larger, *detail)
+        found = reduce_blocks(x, convert.larger, *detail)
         if found.block[ROWS] <= STRIP:
             return found
-        return replace(found, value=larger(found.value, self._from_other_warp(found.value)))
+        return replace(found, value=convert.larger(found.value, self._from_other_warp(found.value)))
 
     def _from_other_warp(self, value: Scalar) -> Scalar:
         place = self._exchange + isa.lane_index() * 4

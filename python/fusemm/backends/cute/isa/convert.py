@@ -20,7 +20,8 @@ _nearest_integer = instruction("cvt.rni.s32.f32", Int32)  # NaN gives zero.
 
 multiply_add = instruction("fma.rn.f32", Float32)
 reciprocal = instruction("rcp.rn.f32", Float32)
-smaller = instruction("min.NaN.f32", Float32)  # NaN if either is.
+larger = instruction("max.NaN.f32", Float32)  # NaN if either is, as is the next.
+smaller = instruction("min.NaN.f32", Float32)
 
 
 def _instruction_type(dtype: str) -> str | None:

@@ -1,16 +1,12 @@
 """The arithmetic of `QuantizeRows`, which its own kernel and the epilogue share so that they give the same bits."""
 
-from cutlass import Float32
-
 from ....formats.dtypes import E4M3, FLOAT32_TINY, LARGEST
 from . import convert
-from .dsl import Scalar, instruction
-
-_larger = instruction("max.NaN.f32", Float32)
+from .dsl import Scalar
 
 
 def scale_and_inverse(largest: Scalar) -> tuple[Scalar, Scalar]:
-    scale = _larger(largest * (1 / LARGEST[E4M3]), FLOAT32_TINY)
+    scale = convert.larger(largest * (1 / LARGEST[E4M3]), FLOAT32_TINY)
     return scale, convert.reciprocal(scale)
 
 

@@ -51,7 +51,7 @@ def _use_of(step: Step) -> _Use | None:
         rows_in_group = problem.depth / problem.groups
     else:
         gathered = _Gathered(operand.values, operand.places, problem.rows)
-        width = problem.columns * (1 if step.pairing == "single" else 2)
+        width = step.product_columns
         rows_in_group = rows_per_group(problem)
     tokens = gathered.tokens
     is_compact = tokens.vectorizes(COLUMNS) and tokens.strides[ROWS] == tokens.shape[COLUMNS]

@@ -44,7 +44,7 @@ def slice_count(step: FusedStep, sm_count: int) -> int:
     if not all(map(_can_slice, views)):
         return 1
     multiple = math.lcm(FP8_BLOCK, *map(_depth_multiple, views))
-    tiles = ceil_div(problem.rows, _TILE) * ceil_div(_width(step), _TILE)
+    tiles = ceil_div(problem.rows, _TILE) * ceil_div(step.product_columns, _TILE)
     for count in range(min(sm_count // tiles, _MOST_SLICES), 1, -1):
         depth, left_over = divmod(problem.depth, count)
         is_worth_it = depth >= _LEAST_DEPTH and problem.depth - depth >= _LEAST_SAVED_DEPTH
@@ -53,10 +53,6 @@ def slice_count(step: FusedStep, sm_count: int) -> int:
         if is_worth_it and not left_over and depth % multiple == 0:
             return count
     return 1
-
-
-def _width(step: FusedStep) -> int:
-    return step.problem.columns * (1 if step.pairing == "single" else 2)
 
 
 def _views(operand: Operand | None) -> list[View]:
@@ -86,7 +82,7 @@ def _sliced(operand: Operand | None, count: int) -> Operand | None:
 
 def _split(step: FusedStep, count: int, new_scratch: NewScratch) -> tuple[FusedStep, FusedStep]:
     problem = step.problem
-    width = _width(step)
+    width = step.product_columns
     buffer = new_scratch(F32, count * problem.rows * width)
     products = View(buffer, F32, (problem.rows, width, count), (width, 1, problem.rows * width))
     parts = [Part()] if step.pairing == "single" else [Part(step.pairing, side) for side in range(2)]

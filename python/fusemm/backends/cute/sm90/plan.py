@@ -55,8 +55,7 @@ class Plan(NamedTuple):
         """
         config = self.k_loop.config
         step = self.product.step
-        weight_rows = step.problem.columns * (1 if step.pairing == "single" else 2)
-        across = weight_rows if config.walk == ROWS else step.problem.rows
+        across = step.product_columns if config.walk == ROWS else step.problem.rows
         return step.problem.kind == "dense" and not config.swapped and across <= _WIDEST_NARROW
 
     @property

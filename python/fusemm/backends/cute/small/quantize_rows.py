@@ -11,7 +11,7 @@ from ....program.steps import FusedStep, QuantizeRows
 from ..core.arguments import Address, BlockArgs, Size
 from ..core.constants import PIECE_BYTES
 from ..core.launch import Launch
-from ..epilogue.fragments import fold, larger
+from ..epilogue.fragments import fold
 from ..isa import convert, fp8_blocks
 from ..isa import instructions as isa
 from ..isa.dsl import Scalar, as_bits
@@ -50,9 +50,9 @@ class QuantizeBlocks(Flat):
         block = number - row * args.blocks_in_row
         column = block * FP8_BLOCK + Int64(isa.lane_index() & (_LANES - 1)) * _ELEMENTS
         values = self._read(args, row, column)
-        largest = fold([convert.absolute(value) for value in values], larger)
+        largest = fold([convert.absolute(value) for value in values], convert.larger)
         for distance in (1, 2, 4):
-            largest = larger(largest, isa.shuffle(largest, distance, "bfly"))
+            largest = convert.larger(largest, isa.shuffle(largest, distance, "bfly"))
         scale, inverse = fp8_blocks.scale_and_inverse(largest)
         words = fp8_blocks.encode_words(values, inverse)
         isa.store_vector(

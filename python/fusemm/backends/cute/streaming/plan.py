@@ -52,7 +52,7 @@ class _Work(NamedTuple):
         problem = step.problem
         rows = rows_per_group(problem) / (_MOST_FILL if problem.kind == "ragged_rows" else 1)
         tile_m = MMA_TOKENS * 2 ** (math.ceil(rows / MMA_TOKENS) - 1).bit_length()
-        weight_rows = problem.columns * (1 if step.pairing == "single" else 2) * busy_groups(problem)
+        weight_rows = step.product_columns * busy_groups(problem)
         bits = BITS[product.b.dtype]
         may_split = not step.batch_invariant and target.mainloop == HOPPER
         load = weight_rows / _WARP_ROWS / target.sm_count
