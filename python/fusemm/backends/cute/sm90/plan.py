@@ -28,7 +28,7 @@ from .kernel import HopperGemm
 _LEAST_UNEVEN_CYCLES = 200_000
 _LEAST_EVEN_CYCLES = 1_000_000  # Equal tiles drift apart only slowly, until they no longer share operands in L2.
 _LEAST_GATHERED_DEPTH = 1024  # Of a group. With less, a producer that gathers along it has no time to claim.
-_WIDEST_NARROW = 3072  # Rows of an operand. Past that, thin bands save little traffic or add some.
+_WIDEST_NARROW = 3072  # Rows of an operand. Thin bands gain 1 to 3% up to here on an H200, and little at 3,584.
 
 
 class Plan(NamedTuple):
