@@ -108,3 +108,7 @@ def main():
 
 if __name__ == "__main__":
     main()
+    # torch's caches keep the meshes, and so gloo's threads. One that frees a tensor while Python shuts down aborts the
+    # process (pytorch/pytorch#190489), so leave without that shutdown.
+    sys.stdout.flush()
+    os._exit(0)
